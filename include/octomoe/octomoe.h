@@ -1,0 +1,9 @@
+// The whole C++ interface.
+#pragma once
+
+#include "octomoe/error.h"
+#include "octomoe/experts.h"
+#include "octomoe/router.h"
+#include "octomoe/system.h"
+#include "octomoe/tensor.h"
+#include "octomoe/weight.h"

@@ -1,0 +1,43 @@
+// A stack of expert matrices, described where it lies.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "octomoe/export.h"
+#include "octomoe/tensor.h"
+
+namespace octomoe {
+
+/// Only `fp8` is built; the others are refused by name.
+enum class Format : std::uint8_t { bf16, fp16, fp32, fp8, int8, uint8, int4, mxfp4 };
+
+/// A size or a position, as (rows, columns).
+using Extent = std::array<std::int64_t, 2>;
+
+/// A value is `code * scale`. The tensors are read at each call, never copied.
+struct Weight {
+  Tensor data;  ///< [experts, rows, cols], with unit stride along cols.
+  /// Without `block`: [experts], [experts, 2] (one for each half of a stacked gate_up) or
+  /// [experts, rows]. With it: [experts, row blocks, column blocks].
+  std::optional<Tensor> scale{};
+  std::optional<Extent> block{};
+  std::optional<Tensor> zero{};    ///< Zero points, for integer formats.
+  std::optional<Tensor> bias{};    ///< [experts, rows].
+  std::optional<Format> format{};  ///< Inferred from `data` when absent.
+  Extent offset{};                 ///< Where a shard starts inside its first scale block.
+};
+
+/// Checks `weight` on its own, reading no values, and returns its format.
+OCTOMOE_API Format check(const Weight& weight);
+
+/// Fills `into.data` and `into.scale` from `values` ([experts, rows, cols]; BF16, FP16 or FP32).
+/// Each scale is FP32, and maps the largest magnitude of its block or channel to the largest code.
+OCTOMOE_API void quantize(const Tensor& values, const Weight& into, const Context& context = {});
+
+/// Writes the values of `weight` to `out` ([experts, rows, cols], FP32, contiguous).
+/// An [experts, 2] scale is read as the first and second half of the rows.
+OCTOMOE_API void dequantize(const Weight& weight, const Tensor& out, const Context& context = {});
+
+}  // namespace octomoe

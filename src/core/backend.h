@@ -1,0 +1,57 @@
+// What a back end provides. Everything it receives has been checked, and has at least one token.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/batch.h"
+#include "core/layer.h"
+#include "core/quantization.h"
+#include "core/routing.h"
+#include "octomoe/experts.h"
+#include "octomoe/tensor.h"
+
+namespace octomoe::core {
+
+/// A back end's plan for a whole call: a pure function of shapes and hardware.
+struct Choice {
+  const char* kernel;
+  const char* reason;
+  Precision precision;
+  int chunk_tokens;  ///< The most tokens that one `run` takes.
+  int variant;       ///< The back end's own name for the kernel.
+};
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual Choice plan(const Layer& layer, int tokens, int top_k) const = 0;
+
+  /// Enough for every chunk of any call of up to `tokens` tokens, with any thread count.
+  [[nodiscard]] virtual std::size_t workspace_bytes(const Layer& layer, int tokens,
+                                                    int top_k) const = 0;
+
+  /// Computes one chunk. `workspace` holds garbage, and is aligned to Arena::kAlignment.
+  virtual void run(const Layer& layer, const Batch& batch, const Choice& choice,
+                   std::byte* workspace, const Context& context) const = 0;
+
+  virtual void route(const Routing& routing, Device device, const Context& context) const = 0;
+
+  virtual void quantize(const Quantization& job, Device device, const Context& context) const = 0;
+
+  /// Writes [experts, rows, cols] values to `out`.
+  virtual void dequantize(const Matrix& matrix, int experts, float* out, Device device,
+                          const Context& context) const = 0;
+
+  virtual void read_probe(const std::byte* data, std::size_t bytes, Device device,
+                          const Context& context) const = 0;
+};
+
+/// No chunk has more slots than this, which bounds the scratch that `moe` needs for its routing.
+inline constexpr int kMaxChunkSlots = 1 << 18;
+
+}  // namespace octomoe::core

@@ -1,0 +1,53 @@
+// FP8 E4M3 (no infinities; 0x7F and 0xFF are NaN), and the rule for dynamic scales.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/portable.h"
+
+#ifdef __CUDACC__
+#include <cuda_fp8.h>
+#endif
+
+namespace octomoe::core {
+
+inline constexpr float kFp8Max = 448.0F;
+
+/// Activations get one scale for each token and this many columns.
+inline constexpr int kActivationBlock = 128;
+
+OCTOMOE_INLINE float fp8_to_float(std::uint8_t code) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
+#else
+  const std::uint32_t bits = code & 0x7FU;
+  float magnitude = bit_cast<float>((bits << 20U) + (120U << 23U));
+  if (bits < 8) magnitude = static_cast<float>(bits) * 0x1p-9F;
+  if (bits == 0x7F) magnitude = NAN;
+  return (code & 0x80U) != 0 ? -magnitude : magnitude;
+#endif
+}
+
+/// Rounds to nearest even and saturates; NaN stays NaN.
+OCTOMOE_INLINE std::uint8_t float_to_fp8(float value) {
+#ifdef __CUDA_ARCH__
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+#else
+  const std::uint32_t sign = (bit_cast<std::uint32_t>(value) >> 24U) & 0x80U;
+  const float magnitude = std::fabs(value);
+  const auto bits = bit_cast<std::uint32_t>(magnitude);
+  std::uint32_t code = ((bits + 0x7FFFFU + ((bits >> 20U) & 1U)) >> 20U) - (120U << 3U);
+  // Floats next to 2^14 are 2^-9 apart, as the subnormal codes are, so the sum does the rounding.
+  if (magnitude < 0x1p-6F) code = bit_cast<std::uint32_t>(magnitude + 0x1p14F) & 0xFU;
+  if (magnitude >= kFp8Max) code = 0x7E;
+  if (std::isnan(value)) code = 0x7F;
+  return static_cast<std::uint8_t>(sign | code);
+#endif
+}
+
+/// The scale that maps `largest` to the largest code. The floor keeps its reciprocal finite, so a
+/// block of zeros quantises to zeros.
+OCTOMOE_INLINE float fp8_scale(float largest) { return fmaxf(largest / kFp8Max, 0x1p-126F); }
+
+}  // namespace octomoe::core

@@ -1,0 +1,113 @@
+// The checked description of a layer's experts. Layouts end here: gate and up are two matrices,
+// wherever their rows lie, and every kind of scale is a grid of blocks.
+#pragma once
+
+#include <cstdint>
+
+#include "core/activation.h"
+#include "core/element.h"
+#include "core/portable.h"
+#include "octomoe/experts.h"
+
+namespace octomoe::core {
+
+inline constexpr int kMaxExperts = 4096;
+inline constexpr int kMaxTopK = 64;
+inline constexpr int kMaxSize = 131072;
+inline constexpr std::int64_t kMaxSlots = 0x7FFFFFFF;
+
+/// The block size along an axis that has a single scale.
+inline constexpr int kWholeAxis = 1 << 30;
+
+struct Scales {
+  const void* data = nullptr;
+  std::int64_t expert_stride = 0;  ///< In elements.
+  std::int64_t row_stride = 0;
+  std::int64_t col_stride = 0;
+  int block_rows = kWholeAxis;
+  int block_cols = kWholeAxis;
+  int first_row = 0;  ///< Where the matrix's row 0 lies in the grid of blocks.
+  int row_step = 1;   ///< 2 when gate and up are interleaved.
+  int first_col = 0;
+  DType dtype = DType::fp32;
+
+  /// The index of the scale of a row's first column.
+  [[nodiscard]] OCTOMOE_INLINE std::int64_t row_index(int expert, int row) const {
+    return expert * expert_stride + (first_row + row * row_step) / block_rows * row_stride;
+  }
+  [[nodiscard]] OCTOMOE_INLINE int col_block(int col) const {
+    return (first_col + col) / block_cols;
+  }
+  [[nodiscard]] OCTOMOE_INLINE std::int64_t index(int expert, int row, int col) const {
+    return row_index(expert, row) + col_block(col) * col_stride;
+  }
+  [[nodiscard]] OCTOMOE_INLINE float at(int expert, int row, int col) const {
+    return load_float(data, dtype, index(expert, row, col));
+  }
+  /// Whether no aligned run of `cols` columns crosses from one scale to another.
+  [[nodiscard]] OCTOMOE_INLINE bool constant_over_cols(int cols) const {
+    return block_cols == kWholeAxis || (block_cols % cols == 0 && first_col % cols == 0);
+  }
+  /// The same for aligned runs of `rows` rows.
+  [[nodiscard]] OCTOMOE_INLINE bool constant_over_rows(int rows) const {
+    const int span = rows * row_step;
+    return block_rows == kWholeAxis || (block_rows % span == 0 && first_row % span < row_step);
+  }
+};
+
+/// One projection of every local expert: [experts, rows, cols].
+struct Matrix {
+  const std::uint8_t* data = nullptr;
+  std::int64_t expert_stride_bytes = 0;
+  std::int64_t row_stride_bytes = 0;
+  int rows = 0;
+  int cols = 0;
+  Format format = Format::fp8;
+  Scales scales;
+  Array bias;  ///< [experts, rows], or absent.
+
+  [[nodiscard]] OCTOMOE_INLINE const std::uint8_t* row(int expert, int index) const {
+    return data + expert * expert_stride_bytes + index * row_stride_bytes;
+  }
+  [[nodiscard]] OCTOMOE_INLINE float code(int expert, int index, int col) const {
+    return fp8_to_float(row(expert, index)[col]);
+  }
+  [[nodiscard]] OCTOMOE_INLINE float value(int expert, int index, int col) const {
+    return code(expert, index, col) * scales.at(expert, index, col);
+  }
+  [[nodiscard]] OCTOMOE_INLINE float bias_at(int expert, int index) const {
+    return bias ? bias.at(expert, index) : 0.0F;
+  }
+};
+
+/// Which of the model's experts this rank holds.
+struct Subset {
+  Array map;  ///< [total] global id to local; when absent, the ids from `first` on are held.
+  std::int64_t first = 0;
+  std::int64_t total = 0;  ///< Over all ranks. Without a map it is only a planning hint.
+  int count = 0;
+
+  /// The local index of global expert `id`, or -1. Any value is safe, in `id` and in the map.
+  [[nodiscard]] OCTOMOE_INLINE int local(std::int64_t id) const {
+    if (id < 0 || (map && id >= total)) return -1;
+    const std::int64_t index = map ? map.int_at(id) : id - first;
+    return index >= 0 && index < count ? static_cast<int>(index) : -1;
+  }
+};
+
+struct Layer {
+  Matrix gate;  ///< [experts, intermediate, hidden].
+  Matrix up;    ///< The same shape. When ungated, a copy of `gate` that must not count.
+  Matrix down;  ///< [experts, hidden, intermediate].
+  LayerActivation activation;
+  Subset subset;
+  Device device;
+  Precision precision = Precision::automatic;
+  int max_sms = 0;  ///< 0 is no limit.
+
+  [[nodiscard]] OCTOMOE_INLINE int experts() const { return subset.count; }
+  [[nodiscard]] OCTOMOE_INLINE int hidden() const { return down.rows; }
+  [[nodiscard]] OCTOMOE_INLINE int intermediate() const { return down.cols; }
+};
+
+}  // namespace octomoe::core

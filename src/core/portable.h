@@ -1,0 +1,32 @@
+// What lets one definition serve the host and the device.
+#pragma once
+
+#include <cstring>
+
+#ifdef __CUDACC__
+#define OCTOMOE_INLINE __host__ __device__ __forceinline__
+#else
+#define OCTOMOE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace octomoe::core {
+
+template <class To, class From>
+OCTOMOE_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+OCTOMOE_INLINE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+OCTOMOE_INLINE constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace octomoe::core

@@ -1,0 +1,17 @@
+// The CPU back end's entry points.
+#pragma once
+
+#include "core/backend.h"
+#include "octomoe/tensor.h"
+
+namespace octomoe::cpu {
+
+const core::Backend& backend();
+
+/// See octomoe::cpu_isa.
+const char* isa_name();
+
+/// See octomoe::cpu_arithmetic_probe.
+double arithmetic_probe(const Context& context);
+
+}  // namespace octomoe::cpu

@@ -1,0 +1,1 @@
+target_sources(octomoe PRIVATE src/cuda/absent.cpp)
