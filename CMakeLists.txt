@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25...4.4)
 project(octomoe VERSION 0.1.0 LANGUAGES CXX)
 
 set(OCTOMOE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO (if nvcc is found)")
-option(OCTOMOE_PYTHON "Build the Python binding" ${SKBUILD})
+option(OCTOMOE_PYTHON "Build the Python binding" OFF)
 option(OCTOMOE_TESTS "Build the C++ tests" OFF)
 option(OCTOMOE_WERROR "Treat warnings, register spills and serialised wgmma as errors" OFF)
 
@@ -33,12 +33,14 @@ target_sources(octomoe PRIVATE
   src/api/experts.cpp
   src/api/router.cpp
   src/api/system.cpp
+  src/api/tensor.cpp
   src/api/weight.cpp
   src/core/checks/argument.cpp
   src/core/checks/batch.cpp
   src/core/checks/layer.cpp
   src/core/checks/routing.cpp
   src/core/checks/weight.cpp
+  src/core/threads.cpp
   src/reference/reference.cpp)
 
 include(src/cpu/sources.cmake)

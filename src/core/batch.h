@@ -15,10 +15,6 @@ namespace octomoe::core {
 struct Rows {
   Array values;  ///< [rows, cols], with unit column stride.
   Array scales;  ///< [rows, cols / kActivationBlock]; present only for FP8.
-
-  [[nodiscard]] OCTOMOE_INLINE float at(std::int64_t row, int col) const {
-    return values.at(row, col) * (scales ? scales.at(row, col / kActivationBlock) : 1.0F);
-  }
 };
 
 /// A slot's routing weight, at each of the three places where it may apply; the others are 1.
@@ -26,6 +22,10 @@ struct SlotFactors {
   float input;    ///< Multiplies the first GEMM's sum, before its bias.
   float gate_up;  ///< Multiplies it after the bias.
   float output;   ///< Multiplies the down projection, after its bias.
+
+  [[nodiscard]] OCTOMOE_INLINE float preactivation(float sum, float bias) const {
+    return (sum * input + bias) * gate_up;
+  }
 };
 
 OCTOMOE_INLINE SlotFactors slot_factors(WeightOn on, float weight) {
@@ -45,7 +45,7 @@ struct Batch {
   const std::int32_t* live_tokens = nullptr;  ///< Counts from the start of the whole call.
   int first_token = 0;                        ///< Where this chunk starts in the whole call.
   int tokens = 0;
-  int top_k = 0;
+  Divisor top_k;
   float scale = 1;
   WeightOn weight_on = WeightOn::output;
   bool combine = true;

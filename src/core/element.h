@@ -76,6 +76,20 @@ OCTOMOE_INLINE float load_float(const void* data, DType dtype, std::int64_t inde
   return dtype == DType::fp8 ? fp8_to_float(code) : e8m0_to_float(code);
 }
 
+/// load_float for scales, in two steps, so that a GPU thread need not wait for its load at once.
+OCTOMOE_INLINE std::uint32_t load_scale_bits(const void* data, DType dtype, std::int64_t index) {
+  if (dtype == DType::fp32) return static_cast<const std::uint32_t*>(data)[index];
+  if (dtype == DType::e8m0) return static_cast<const std::uint8_t*>(data)[index];
+  return static_cast<const std::uint16_t*>(data)[index];
+}
+
+OCTOMOE_INLINE float scale_from_bits(std::uint32_t bits, DType dtype) {
+  if (dtype == DType::fp32) return bit_cast<float>(bits);
+  if (dtype == DType::e8m0) return e8m0_to_float(static_cast<std::uint8_t>(bits));
+  const auto half = static_cast<std::uint16_t>(bits);
+  return dtype == DType::bf16 ? bf16_to_float(half) : fp16_to_float(half);
+}
+
 /// Stores to an array of BF16, FP16 or FP32.
 OCTOMOE_INLINE void store_float(void* data, DType dtype, std::int64_t index, float value) {
   if (dtype == DType::fp32) {
@@ -122,6 +136,10 @@ struct Array {
     } else {
       static_cast<std::int64_t*>(data)[index(row, col)] = value;
     }
+  }
+  /// Whether every row starts at a multiple of `bytes`.
+  [[nodiscard]] bool is_aligned(int bytes) const {
+    return (reinterpret_cast<std::intptr_t>(data) | row_stride * size_bytes(dtype)) % bytes == 0;
   }
   [[nodiscard]] OCTOMOE_INLINE Array from_row(std::int64_t row) const {
     return {data != nullptr ? address(row) : nullptr, row_stride, col_stride, dtype};

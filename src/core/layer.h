@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/activation.h"
+#include "core/divisor.h"
 #include "core/element.h"
 #include "core/portable.h"
 #include "octomoe/experts.h"
@@ -24,8 +25,8 @@ struct Scales {
   std::int64_t expert_stride = 0;  ///< In elements.
   std::int64_t row_stride = 0;
   std::int64_t col_stride = 0;
-  int block_rows = kWholeAxis;
-  int block_cols = kWholeAxis;
+  Divisor block_rows = kWholeAxis;
+  Divisor block_cols = kWholeAxis;
   int first_row = 0;  ///< Where the matrix's row 0 lies in the grid of blocks.
   int row_step = 1;   ///< 2 when gate and up are interleaved.
   int first_col = 0;
@@ -33,10 +34,10 @@ struct Scales {
 
   /// The index of the scale of a row's first column.
   [[nodiscard]] OCTOMOE_INLINE std::int64_t row_index(int expert, int row) const {
-    return expert * expert_stride + (first_row + row * row_step) / block_rows * row_stride;
+    return expert * expert_stride + block_rows.quotient(first_row + row * row_step) * row_stride;
   }
   [[nodiscard]] OCTOMOE_INLINE int col_block(int col) const {
-    return (first_col + col) / block_cols;
+    return block_cols.quotient(first_col + col);
   }
   [[nodiscard]] OCTOMOE_INLINE std::int64_t index(int expert, int row, int col) const {
     return row_index(expert, row) + col_block(col) * col_stride;
@@ -68,6 +69,11 @@ struct Matrix {
 
   [[nodiscard]] OCTOMOE_INLINE const std::uint8_t* row(int expert, int index) const {
     return data + expert * expert_stride_bytes + index * row_stride_bytes;
+  }
+  /// Whether every row starts at a multiple of `bytes`.
+  [[nodiscard]] bool is_aligned(int bytes) const {
+    const auto address = reinterpret_cast<std::intptr_t>(data);
+    return (address | expert_stride_bytes | row_stride_bytes) % bytes == 0;
   }
   [[nodiscard]] OCTOMOE_INLINE float code(int expert, int index, int col) const {
     return fp8_to_float(row(expert, index)[col]);

@@ -24,10 +24,10 @@ struct Quantization {
   int experts = 0;
 
   [[nodiscard]] OCTOMOE_INLINE int row_blocks() const {
-    return ceil_div(into.rows, into.scales.block_rows);
+    return ceil_div<int>(into.rows, into.scales.block_rows);
   }
   [[nodiscard]] OCTOMOE_INLINE int col_blocks() const {
-    return ceil_div(into.cols, into.scales.block_cols);
+    return ceil_div<int>(into.cols, into.scales.block_cols);
   }
   [[nodiscard]] OCTOMOE_INLINE std::int64_t blocks() const {
     return std::int64_t{experts} * row_blocks() * col_blocks();
@@ -50,6 +50,11 @@ struct Quantization {
   [[nodiscard]] OCTOMOE_INLINE float value(int expert, int row, int col) const {
     return load_float(values.data, values.dtype,
                       expert * values_expert_stride + values.index(row, col));
+  }
+  /// NaN counts as infinite, so that it spoils its block's scale: kernels read its code as a number.
+  [[nodiscard]] OCTOMOE_INLINE float magnitude(int expert, int row, int col) const {
+    const float number = value(expert, row, col);
+    return std::isnan(number) ? INFINITY : fabsf(number);
   }
   OCTOMOE_INLINE void set_scale(const Block& block, float scale) const {
     const std::int64_t index = into.scales.index(block.expert, block.rows.begin, block.cols.begin);

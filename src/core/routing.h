@@ -26,6 +26,7 @@ struct Routing {
   int top_k = 0;
   int groups = 1;
   int top_groups = 1;
+  int max_sms = 0;  ///< 0 is no limit.
   float scale = 1;
   Score score = Score::softmax;
   GroupScore group_score = GroupScore::top2;

@@ -48,6 +48,18 @@ OCTOMOE_INLINE std::uint8_t float_to_fp8(float value) {
 
 /// The scale that maps `largest` to the largest code. The floor keeps its reciprocal finite, so a
 /// block of zeros quantises to zeros.
-OCTOMOE_INLINE float fp8_scale(float largest) { return fmaxf(largest / kFp8Max, 0x1p-126F); }
+OCTOMOE_INLINE float fp8_scale(float largest) {
+  return fmaxf(largest * (1.0F / kFp8Max), 0x1p-126F);
+}
+
+/// What activations are multiplied by before they are rounded to codes.
+OCTOMOE_INLINE float fp8_inverse_scale(float scale) {
+#ifdef __CUDA_ARCH__
+  // An IEEE division is a function call, which would serialise the wgmma pipeline round it.
+  return __fdividef(1.0F, scale);
+#else
+  return 1.0F / scale;
+#endif
+}
 
 }  // namespace octomoe::core

@@ -1,0 +1,42 @@
+# `make run` and `make test` set up everything they need, in .venv and build/.
+PYTHON ?= python3
+WERROR ?= OFF
+BIN := .venv/bin
+BUILD := build/dev
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
+INSTALL = $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
+	-Ccmake.define.OCTOMOE_WERROR=$(WERROR)
+
+.PHONY: run test lint format clean
+
+run: .venv/ready
+	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=OFF --editable .
+	$(BIN)/octomoe run
+
+test: .venv/ready
+	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test]'
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/pytest
+
+lint: .venv/ready
+	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test,lint]'
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+
+format:
+	$(BIN)/clang-format -i $(SOURCES)
+	$(BIN)/ruff check --quiet --fix-only
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build
+
+.venv/ready:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip scikit-build-core nanobind 'cmake<4.5' ninja
+	touch $@

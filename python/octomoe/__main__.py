@@ -1,0 +1,3 @@
+from octomoe.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Timing the layer against the hardware's limit and against PyTorch."""

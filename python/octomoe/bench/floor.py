@@ -1,0 +1,61 @@
+"""The hardware's limit for a call: the longer of reading its bytes and doing its arithmetic."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from octomoe import _native
+from octomoe.bench.data import Inputs
+from octomoe.bench.shapes import Shape
+from octomoe.bench.timing import microseconds_per_call
+
+#: The read probe walks through at least this much memory, which is far more than any cache.
+_POOL_BYTES = 2 << 30
+
+
+def touched_bytes(shape: Shape, inputs: Inputs) -> int:
+    """The weights of the experts in use, the input and the output."""
+    experts = int((inputs.ids.unique() < shape.local_experts).sum())
+    return experts * shape.expert_weights + 2 * inputs.x.nbytes
+
+
+def operations(shape: Shape, inputs: Inputs) -> int:
+    return 2 * shape.expert_weights * int((inputs.ids < shape.local_experts).sum())
+
+
+class Floor:
+    """Measures both limits of one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.empty(0, dtype=torch.uint8, device=device)
+        self.operations_per_us = self._arithmetic_rate()
+
+    def read_us(self, sizes: Sequence[int]) -> float:
+        """The time for each of a series of plain reads, launched as the layer's calls are."""
+        sizes = [-(-size // 256) * 256 for size in sizes]
+        pool_bytes = max(_POOL_BYTES, 2 * max(sizes))
+        if self._pool.numel() < pool_bytes:
+            words = torch.empty(pool_bytes // 8, dtype=torch.int64, device=self._device)
+            self._pool = words.random_().view(torch.uint8)
+
+        calls, start = [], 0
+        for size in sizes:
+            start = start if start + size <= self._pool.numel() else 0
+            calls.append(functools.partial(_native.read_probe, self._pool[start : start + size]))
+            start += size
+        return microseconds_per_call(calls, self._device)
+
+    def _arithmetic_rate(self) -> float:
+        """A burst of cuBLAS's dense FP8 product, or the CPU kernels' multiply-adds in registers."""
+        if self._device.type == "cpu":
+            probe = _native.cpu_arithmetic_probe
+            return probe() / microseconds_per_call([probe], self._device)
+        size = 8192
+        a, b = torch.randn(2, size, size, device=self._device).to(torch.float8_e4m3fn)
+        one = torch.ones((), device=self._device)
+        product = functools.partial(
+            torch._scaled_mm, a, b.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+        )
+        return 2 * size**3 / microseconds_per_call([product], self._device)

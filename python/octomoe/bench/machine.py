@@ -1,0 +1,43 @@
+"""Choosing the device to measure, and describing it."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+import octomoe as om
+from octomoe import _native
+
+
+def _gpu_obstacle(index: int) -> str | None:
+    if not _native.built_with_cuda():
+        return "this build of octomoe has no CUDA back end"
+    if index >= torch.cuda.device_count():
+        return f"PyTorch sees {torch.cuda.device_count()} GPUs"
+    if torch.cuda.get_device_capability(index)[0] != 9:
+        return f"{torch.cuda.get_device_name(index)} is not a Hopper GPU"
+    return None
+
+
+def select_device(name: str) -> torch.device:
+    """Makes `name` the current device. `"auto"` is the first GPU if it can be used, or the CPU."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)
+    if match is None:
+        raise ValueError(f"device is {name!r}, but must be auto, cpu, cuda or cuda:N.")
+    index = int(match[1] or 0)
+    if name == "cpu" or (name == "auto" and _gpu_obstacle(index)):
+        return torch.device("cpu")
+    if obstacle := _gpu_obstacle(index):
+        raise ValueError(f"device is {name!r}, but {obstacle}.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def describe(device: torch.device) -> dict[str, str | int]:
+    versions = {"octomoe": om.__version__, "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        return {"device": torch.cuda.get_device_name(device), **versions}
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text(encoding="utf-8"))
+    name = model[1] if model else platform.machine()
+    return {"device": name, "isa": _native.cpu_isa(), "threads": torch.get_num_threads(), **versions}

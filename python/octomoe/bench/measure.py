@@ -1,0 +1,73 @@
+"""Measuring one layer at any number of tokens. docs/performance.md gives the method."""
+
+import functools
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+import octomoe as om
+from octomoe.bench import data, floor
+from octomoe.bench.peers import Peer, peers_for
+from octomoe.bench.results import Cell, Timing
+from octomoe.bench.shapes import Shape
+from octomoe.bench.timing import microseconds_per_call
+
+#: Calls rotate through this many copies of the weights, so that none finds its own in a cache.
+COPIES = 4
+
+#: The reference is slow, so errors are taken over this many tokens.
+CHECKED_TOKENS = 4
+
+
+def calls_per_replay(tokens: int, device: torch.device) -> int:
+    if device.type == "cpu" and tokens >= 512:
+        return 1  # One such call reads every expert, and takes long enough alone.
+    return 32 if tokens < 16 else 8 if tokens < 1024 else 4
+
+
+def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    difference = result.cpu().double() - expected
+    return float(difference.norm() / expected.norm().clamp(min=torch.finfo(expected.dtype).tiny))
+
+
+class LayerBench:
+    def __init__(self, shape: Shape, device: torch.device, *, precision: str, with_peers: bool) -> None:
+        torch.manual_seed(0)
+        self._shape = shape
+        self._device = device
+        first = data.random_experts(shape, device, precision)
+        self._copies = [first, *(data.copy_experts(first, device) for _ in range(COPIES - 1))]
+        self._on_cpu = first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
+        # Half as many copies of the CPU peer's BF16 weights are as many bytes.
+        sources = self._copies[: COPIES // 2 if device.type == "cpu" else COPIES]
+        makers = peers_for(first) if with_peers else {}
+        self._peers = {name: list(map(make, sources)) for name, make in makers.items()}
+
+    def measure(self, tokens: int, limits: floor.Floor) -> Cell:
+        shape, device = self._shape, self._device
+        torch.manual_seed(tokens)
+        batches = [data.random_inputs(shape, tokens, device) for _ in range(calls_per_replay(tokens, device))]
+        # A batch may miss every local expert, and would then prove nothing.
+        checked = max(batches, key=lambda batch: int((batch.ids[:CHECKED_TOKENS] < shape.local_experts).sum()))
+        expected = om.reference(self._on_cpu, *(tensor[:CHECKED_TOKENS] for tensor in checked))
+
+        def time(name: str, copies: Sequence[Peer]) -> Timing:
+            calls = [functools.partial(copies[i % len(copies)], *batch) for i, batch in enumerate(batches)]
+            error = relative_error(copies[0](*checked)[:CHECKED_TOKENS], expected)
+            return Timing(name, microseconds_per_call(calls, device), error)
+
+        plan = self._copies[0].explain(tokens, shape.top_k)
+        sizes = [floor.touched_bytes(shape, batch) for batch in batches]
+        operations = statistics.fmean(floor.operations(shape, batch) for batch in batches)
+        return Cell(
+            shape=shape,
+            tokens=tokens,
+            precision=plan.precision,
+            touched_bytes=statistics.fmean(sizes),
+            operations=operations,
+            read_us=limits.read_us(sizes),
+            arithmetic_us=operations / limits.operations_per_us,
+            ours=time(plan.kernel, self._copies),
+            peers=[time(name, copies) for name, copies in self._peers.items()],
+        )

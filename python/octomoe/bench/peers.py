@@ -1,0 +1,98 @@
+"""The same layer in PyTorch's own operators. Each keeps weights in the form that suits it best."""
+
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional
+
+import octomoe as om
+from octomoe.bench.data import stacked_weights
+
+Peer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def _bf16(weight: om.Weight) -> torch.Tensor:
+    assert weight.scale is not None
+    values = torch.empty_like(weight.data, dtype=torch.bfloat16)
+    for target, data, scale in zip(values, weight.data, weight.scale, strict=True):
+        target.copy_(om.Weight(data[None], scale[None], block=weight.block).dequantize()[0])
+    return values
+
+
+def _swiglu(gate_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def expert_loop(experts: om.Experts) -> Peer:
+    """One pair of BF16 matrix products for each expert in use."""
+    gate_up, down = map(_bf16, stacked_weights(experts))
+
+    def layer(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in ids[ids < len(down)].unique().tolist():
+            tokens, ks = torch.where(ids == expert)
+            h = _swiglu(functional.linear(x[tokens], gate_up[expert]))
+            out.index_add_(0, tokens, functional.linear(h, down[expert]) * weights[tokens, ks, None])
+        return out.to(x.dtype)
+
+    return layer
+
+
+def _grouped(experts: om.Experts, product_with: Callable[[om.Weight], Product]) -> Peer:
+    gate_up, down = map(product_with, stacked_weights(experts))
+    held = len(experts.down.data)
+    bounds = torch.arange(1, held + 1, dtype=torch.int32, device=experts.down.data.device)
+
+    def layer(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        sorted_ids, order = ids.flatten().sort()
+        ends = torch.searchsorted(sorted_ids, bounds, out_int32=True)
+        rows = down(_swiglu(gate_up(x[order // ids.shape[1]], ends)), ends)
+        slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, -1)
+        if experts.num_experts != held:
+            slots.masked_fill_((ids >= held)[..., None], 0)
+        return (weights.to(x.dtype)[:, None] @ slots)[:, 0]
+
+    return layer
+
+
+def grouped_mm(experts: om.Experts) -> Peer:
+    """Sorted rows through the BF16 grouped GEMM."""
+
+    def product_with(weight: om.Weight) -> Product:
+        matrix = _bf16(weight).transpose(1, 2)
+        return lambda rows, ends: functional.grouped_mm(rows, matrix, offs=ends)
+
+    return _grouped(experts, product_with)
+
+
+def scaled_grouped_mm(experts: om.Experts) -> Peer:
+    """Sorted rows through the FP8 grouped GEMM, which on Hopper takes one scale for each row."""
+
+    def product_with(weight: om.Weight) -> Product:
+        matrix = om.quantize(_bf16(weight), block=None)
+        data, scale = matrix.data.transpose(1, 2), matrix.scale
+        assert scale is not None
+
+        def product(rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+            largest = torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
+            row_scale = largest.float().clamp(min=1e-30) / torch.finfo(data.dtype).max
+            codes = torch.div(rows, row_scale, out=torch.empty_like(rows)).to(data.dtype)
+            return torch._scaled_grouped_mm(
+                codes, data, row_scale[:, 0], scale, ends, out_dtype=rows.dtype, use_fast_accum=True
+            )
+
+        return product
+
+    return _grouped(experts, product_with)
+
+
+def peers_for(experts: om.Experts) -> dict[str, Callable[[om.Experts], Peer]]:
+    """The peers that take this layer. The grouped GEMMs need sizes in multiples of 16."""
+    held, hidden, intermediate = experts.down.data.shape
+    if experts.down.data.device.type == "cpu":
+        return {"expert_loop": expert_loop}
+    if hidden % 16 or intermediate % 16 or held >= 1024:
+        return {}
+    return {"grouped_mm": grouped_mm, "scaled_grouped_mm": scaled_grouped_mm}

@@ -1,0 +1,59 @@
+"""A benchmark's results, and their file format."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from octomoe.bench.shapes import Shape
+
+FORMAT = "octomoe-bench"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    us: float
+    error: float  #: Relative L2, against the reference, over the first few tokens.
+
+
+@dataclass(frozen=True)
+class Cell:
+    shape: Shape
+    tokens: int
+    precision: str
+    touched_bytes: float
+    operations: float
+    read_us: float
+    arithmetic_us: float
+    ours: Timing  #: Named for its kernel.
+    peers: list[Timing]
+
+    @property
+    def floor_us(self) -> float:
+        return max(self.read_us, self.arithmetic_us)
+
+    @property
+    def best_peer(self) -> Timing | None:
+        return min(self.peers, key=lambda peer: peer.us, default=None)
+
+
+@dataclass(frozen=True)
+class Results:
+    machine: dict[str, str | int]
+    cells: list[Cell]
+
+    def to_json(self) -> str:
+        document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps(document, indent=1) + "\n"
+
+    def save(self, path: Path) -> None:
+        """Replaces `path` in one step, so that an interruption leaves no half-written file."""
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            draft.write_text(self.to_json(), encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,54 @@
+"""The layers that the benchmark knows by name."""
+
+from dataclasses import dataclass
+
+SCALES = ("block", "channel", "tensor")
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    experts: int
+    local_experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    scales: str = "block"
+
+    def __post_init__(self) -> None:
+        limits = {
+            "experts": 4096,
+            "local_experts": self.experts,
+            "top_k": min(self.experts, 64),
+            "hidden": 131072,
+            "intermediate": 131072,
+        }
+        for name, most in limits.items():
+            if not 1 <= getattr(self, name) <= most:
+                raise ValueError(f"{name} is {getattr(self, name)}, but must be from 1 to {most}.")
+        if self.scales not in SCALES:
+            raise ValueError(f"scales is {self.scales!r}, but must be one of {', '.join(SCALES)}.")
+
+    @property
+    def expert_weights(self) -> int:
+        return 3 * self.hidden * self.intermediate
+
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("deepseek-tp8", 256, 256, 8, 7168, 256),
+        Shape("deepseek-ep8", 256, 32, 8, 7168, 2048),
+        Shape("qwen3-30b", 128, 128, 8, 2048, 768),
+        Shape("mixtral-tp2", 8, 8, 2, 4096, 7168, "tensor"),
+        Shape("mixtral22-tp2", 8, 8, 2, 6144, 8192, "tensor"),
+    )
+}
+
+TOKENS = {"cuda": (1, 4, 16, 64, 256, 1024, 4096, 16384), "cpu": (1, 16, 64, 512, 2048)}
+
+
+def named(name: str) -> Shape:
+    if name not in SHAPES:
+        raise ValueError(f"shape is {name!r}, but must be one of {', '.join(SHAPES)}.")
+    return SHAPES[name]

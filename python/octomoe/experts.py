@@ -1,0 +1,246 @@
+"""The expert computation, and the whole layer."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from octomoe import _arguments as arguments
+from octomoe import _native, _workspace
+from octomoe._autograd import forbid_backward
+from octomoe._call import Options, top_k_of
+from octomoe.activation import KINDS, Activation
+from octomoe.router import Router
+from octomoe.weight import Weight
+
+LAYOUTS = ("gate_up", "up_gate", "interleaved", "ungated")
+PRECISIONS = ("auto", "a16", "a8")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a call will run."""
+
+    kernel: str
+    precision: str
+    workspace_bytes: int
+    chunk_tokens: int
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"kernel     {self.kernel} ({self.reason})\n"
+            f"precision  {self.precision}\n"
+            f"workspace  {self.workspace_bytes:,} bytes\n"
+            f"chunk      {self.chunk_tokens:,} tokens"
+        )
+
+
+def _as_weight(name: str, value: object) -> Weight:
+    if isinstance(value, Weight):
+        return value
+    if not isinstance(value, torch.Tensor):
+        expected = "one Weight for all the experts; stack separate experts once, at loading"
+        raise arguments.wrong_type("Experts", name, value, expected)
+    try:
+        return Weight(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("Weight: ", f"Experts: {name}.", 1)) from None
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Experts:
+    """The experts that this rank holds. Their tensors are read at each call, never copied.
+
+    Args:
+        gate_up: `[experts, 2 * intermediate, hidden]`, or a pair `(gate, up)`.
+        down: `[experts, hidden, intermediate]`.
+        layout: The order of `gate_up`'s rows: `"gate_up"`, `"up_gate"`, `"interleaved"` (gate on
+            even rows) or `"ungated"` (`[experts, intermediate, hidden]`).
+        activation: An `Activation`, or its kind.
+        precision: `"a16"` never quantises activations, `"a8"` does so before both GEMMs, and
+            `"auto"` picks the faster.
+        first_expert: The global id of the first expert held.
+        num_experts: The experts over all ranks; a planning hint.
+        expert_map: Global id to local, -1 if absent; in place of `first_expert`.
+        batch_invariant: Not built yet.
+        max_sms: Leaves the GPU's other multiprocessors free.
+    """
+
+    gate_up: Weight | tuple[Weight, Weight]
+    down: Weight
+    layout: str
+    activation: Activation
+    precision: str
+    first_expert: int
+    num_experts: int | None
+    expert_map: torch.Tensor | None
+    batch_invariant: bool
+    max_sms: int | None
+
+    def __init__(
+        self,
+        gate_up: Weight | torch.Tensor | tuple[Weight | torch.Tensor, Weight | torch.Tensor],
+        down: Weight | torch.Tensor,
+        *,
+        layout: str = "gate_up",
+        activation: str | Activation = "silu",
+        precision: str = "auto",
+        first_expert: int = 0,
+        num_experts: int | None = None,
+        expert_map: torch.Tensor | None = None,
+        batch_invariant: bool = False,
+        max_sms: int | None = None,
+    ) -> None:
+        first: Weight | tuple[Weight, Weight]
+        if isinstance(gate_up, tuple | list) and len(gate_up) == 2:
+            first = (_as_weight("gate", gate_up[0]), _as_weight("up", gate_up[1]))
+        else:
+            first = _as_weight("gate_up", gate_up)
+        if not isinstance(activation, Activation):
+            activation = Activation(KINDS[arguments.choice("Experts", "activation", activation, KINDS)])
+        vars(self).update(
+            gate_up=first,
+            down=_as_weight("down", down),
+            layout=layout,
+            activation=activation,
+            precision=precision,
+            first_expert=first_expert,
+            num_experts=num_experts,
+            expert_map=expert_map,
+            batch_invariant=batch_invariant,
+            max_sms=max_sms,
+        )
+        _native.check_experts(self._spec)
+
+    @functools.cached_property
+    def _spec(self) -> arguments.Spec:
+        gate, up = self.gate_up if isinstance(self.gate_up, tuple) else (self.gate_up, None)
+        return (
+            gate._spec(),
+            None if up is None else up._spec(),
+            self.down._spec(),
+            arguments.choice("Experts", "layout", self.layout, LAYOUTS),
+            *self.activation._spec(),
+            arguments.choice("Experts", "precision", self.precision, PRECISIONS),
+            arguments.integer("Experts", "first_expert", self.first_expert),
+            arguments.optional_integer("Experts", "num_experts", self.num_experts),
+            self.expert_map,
+            arguments.flag("Experts", "batch_invariant", self.batch_invariant),
+            arguments.optional_integer("Experts", "max_sms", self.max_sms),
+        )
+
+    @functools.cached_property
+    def _tensors(self) -> tuple[torch.Tensor, ...]:
+        return arguments.tensors_in(self._spec)
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        *,
+        x_scale: torch.Tensor | float | None = None,
+        scale: float = 1.0,
+        weight_on: str = "output",
+        combine: bool = True,
+        add: torch.Tensor | None = None,
+        live_tokens: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Each token's weighted sum over its experts, `[..., hidden]`.
+
+        Args:
+            x: `[..., hidden]`; BF16, FP16, FP32, or FP8 with `x_scale`.
+            ids: `[..., top_k]`, int32 or int64. An id that is not held here adds nothing.
+            weights: `[..., top_k]`, any float type.
+            x_scale: A scalar, `[tokens]` or `[tokens, ceil(hidden / 128)]`.
+            scale: Multiplies the sum.
+            weight_on: Where the weights apply: `"output"`, `"input"`, or `"gate_up"` (after the
+                first GEMM and its bias).
+            combine: When False, the result is `[..., top_k, hidden]`, with zeros in skipped slots.
+            add: `[..., hidden]`, added unscaled before the one final rounding.
+            live_tokens: An int32 scalar on the device. Later rows cost nothing and come out zero.
+            out: Receives the result, and may be `x` or `add`. By default the result has `x`'s
+                dtype, or BF16 for FP8.
+            workspace: At least `workspace_bytes(tokens, top_k)` bytes, of any content.
+        """
+        options = Options(x_scale, scale, weight_on, combine, add, live_tokens)
+        return self._run(None, (x, ids, weights), options, out, workspace)
+
+    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+        """Enough for any call of up to `tokens` tokens, whatever its dtypes and options."""
+        return _native.workspace_bytes(self._spec, *_batch_size("workspace_bytes", tokens, top_k))
+
+    def explain(self, tokens: int, top_k: int) -> Plan:
+        """The plan for a batch of that size."""
+        kernel, precision, *rest = _native.explain(self._spec, *_batch_size("explain", tokens, top_k))
+        return Plan(kernel, PRECISIONS[precision], *rest)
+
+    def _run(
+        self,
+        router: Router | None,
+        inputs: tuple[torch.Tensor, ...],
+        options: Options,
+        out: torch.Tensor | None,
+        workspace: torch.Tensor | None,
+    ) -> torch.Tensor:
+        call = "experts" if router is None else "moe"
+        x = arguments.tensor(call, "x", inputs[0])
+        spec = options.spec(call, x)
+        if out is None:
+            top_k = top_k_of(call, inputs[1]) if router is None else router.top_k
+            dtype = torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype
+            result = options.new_result(x, top_k, dtype)
+        else:
+            result = arguments.tensor(call, "out", out)
+            if result.requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    f"{call}: out requires a gradient, but octomoe is for inference only. "
+                    "Call it under torch.no_grad()."
+                )
+        _native.run(
+            self._spec,
+            None if router is None else router._spec,
+            (*inputs, result),
+            spec,
+            functools.partial(_workspace.take, self.down.data.device)
+            if workspace is None
+            else arguments.tensor(call, "workspace", workspace),
+        )
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+        forbid_backward(result, (*inputs, options.add, *self._tensors))
+        return result
+
+
+def _batch_size(method: str, tokens: int, top_k: int) -> tuple[int, int]:
+    call = f"Experts.{method}"
+    return arguments.integer(call, "tokens", tokens), arguments.integer(call, "top_k", top_k)
+
+
+def moe(
+    x: torch.Tensor,
+    logits: torch.Tensor,
+    router: Router,
+    experts: Experts,
+    *,
+    x_scale: torch.Tensor | float | None = None,
+    scale: float = 1.0,
+    weight_on: str = "output",
+    combine: bool = True,
+    add: torch.Tensor | None = None,
+    live_tokens: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    workspace: torch.Tensor | None = None,
+    ids_out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`experts(x, *router(logits))` in one call, with the same options and the same bits.
+
+    `ids_out` (`[..., top_k]`, int32 or int64) also receives the chosen ids.
+    """
+    arguments.instance("moe", "router", router, Router)
+    arguments.instance("moe", "experts", experts, Experts)
+    options = Options(x_scale, scale, weight_on, combine, add, live_tokens, ids_out)
+    return experts._run(router, (x, logits), options, out, workspace)

@@ -1,0 +1,121 @@
+// A call flows once through check, plan and launch, the last in chunks of tokens.
+#include "octomoe/experts.h"
+
+#include <algorithm>
+
+#include "api/dispatch.h"
+#include "core/arena.h"
+#include "core/checks/batch.h"
+#include "core/checks/layer.h"
+#include "reference/reference.h"
+
+namespace octomoe {
+namespace {
+
+/// The start of every workspace, where `moe` keeps a chunk's routing.
+struct RoutingScratch {
+  core::Array ids;
+  core::Array weights;
+
+  RoutingScratch(core::Arena& arena, int tokens, int top_k) {
+    const int slots = std::min(tokens * top_k, core::kMaxChunkSlots);
+    ids = {arena.take<std::int32_t>(slots), top_k, 1, DType::int32};
+    weights = {arena.take<float>(slots), top_k, 1, DType::fp32};
+  }
+};
+
+std::size_t bytes_needed(const core::Layer& layer, int tokens, int top_k) {
+  if (tokens == 0) return 0;
+  core::Arena arena;
+  const RoutingScratch measured(arena, tokens, top_k);
+  return core::Arena::kAlignment + arena.used_bytes() +
+         api::backend_for(layer.device).workspace_bytes(layer, tokens, top_k);
+}
+
+/// Routes each chunk first when `routing` is given.
+void launch(const core::Layer& layer, const core::Batch& batch, const core::Routing* routing,
+            std::byte* workspace, const Context& context) {
+  if (batch.tokens == 0) return;
+  const core::Backend& backend = api::backend_for(layer.device);
+  const core::Choice choice = backend.plan(layer, batch.tokens, batch.top_k);
+  core::Arena arena(workspace);
+  const RoutingScratch scratch(arena, batch.tokens, batch.top_k);
+
+  for (int first = 0; first < batch.tokens;) {
+    core::Batch chunk = batch.chunk(first, std::min(choice.chunk_tokens, batch.tokens - first));
+    if (routing != nullptr) {
+      core::Routing step = *routing;
+      step.tokens = chunk.tokens;
+      step.max_sms = layer.max_sms;
+      step.logits = routing->logits.from_row(first);
+      step.ids_copy = routing->ids_copy.from_row(first);
+      step.ids = chunk.ids = scratch.ids;
+      step.weights = chunk.weights = scratch.weights;
+      backend.route(step, layer.device, context);
+    }
+    backend.run(layer, chunk, choice, workspace + arena.used_bytes(), context);
+    first += chunk.tokens;
+  }
+}
+
+}  // namespace
+
+Experts::Experts(const Weight& gate_up, const Weight& down, const ExpertsOptions& options)
+    : layer_(std::make_shared<core::Layer>(core::check_layer(gate_up, down, options))) {}
+
+Experts::Experts(const Weight& gate, const Weight& up, const Weight& down,
+                 const ExpertsOptions& options)
+    : layer_(std::make_shared<core::Layer>(core::check_layer(gate, up, down, options))) {}
+
+void Experts::operator()(const Tensor& x, const Tensor& ids, const Tensor& weights,
+                         const Tensor& out, const Tensor& workspace, const CallOptions& options,
+                         const Context& context) const {
+  core::CallChecks checks("experts", *layer_, x, out, core::kValueTypes, options);
+  const core::Batch batch = checks.with_ids(ids, weights);
+  launch(*layer_, batch, nullptr,
+         checks.workspace(workspace, bytes_needed(*layer_, batch.tokens, batch.top_k)), context);
+}
+
+std::size_t Experts::workspace_bytes(std::int64_t tokens, std::int64_t top_k) const {
+  const int count = core::check_batch_size("Experts.workspace_bytes", tokens, top_k);
+  return bytes_needed(*layer_, count, static_cast<int>(top_k));
+}
+
+Plan Experts::explain(std::int64_t tokens, std::int64_t top_k) const {
+  const int count = core::check_batch_size("Experts.explain", tokens, top_k);
+  const core::Choice choice =
+      api::backend_for(device()).plan(*layer_, std::max(count, 1), static_cast<int>(top_k));
+  return {.kernel = choice.kernel,
+          .precision = choice.precision,
+          .workspace_bytes = workspace_bytes(tokens, top_k),
+          .chunk_tokens = std::min(choice.chunk_tokens, count),
+          .reason = choice.reason};
+}
+
+int Experts::experts() const { return layer_->experts(); }
+int Experts::hidden() const { return layer_->hidden(); }
+int Experts::intermediate() const { return layer_->intermediate(); }
+Device Experts::device() const { return layer_->device; }
+
+void moe(const Tensor& x, const Tensor& logits, const Router& router, const Experts& experts,
+         const Tensor& out, const Tensor& workspace, const CallOptions& options,
+         const Context& context) {
+  const core::Layer& layer = experts.layer();
+  core::CallChecks checks("moe", layer, x, out, core::kValueTypes, options);
+  core::Routing routing;
+  const core::Batch batch = checks.with_logits(logits, router, routing);
+  launch(layer, batch, &routing,
+         checks.workspace(workspace, bytes_needed(layer, batch.tokens, batch.top_k)), context);
+}
+
+void reference(const Experts& experts, const Tensor& x, const Tensor& ids, const Tensor& weights,
+               const Tensor& out, const CallOptions& options, const Context& context) {
+  if (experts.device().kind != DeviceKind::cpu) {
+    core::refuse("reference", "experts is on ", core::text(experts.device()),
+                 ", but must be on the CPU.");
+  }
+  core::CallChecks checks("reference", experts.layer(), x, out, {DType::fp64}, options);
+  oracle::run(experts.layer(), checks.with_ids(ids, weights), context);
+}
+
+}  // namespace octomoe

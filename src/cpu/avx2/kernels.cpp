@@ -1,0 +1,41 @@
+// AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "cpu/isa.h"
+#include "cpu/probes.h"
+
+namespace octomoe::cpu {
+namespace {
+
+struct Avx2 {
+  using Vector = float __attribute__((vector_size(32)));
+  static constexpr int kLanes = 8;
+  static constexpr int kStreamInputs = 4;
+  static constexpr int kStreamRows[] = {4, 4, 2, 2};
+  static constexpr int kPanelInputs = 3;
+  static constexpr float kDecodeFactor = 256;
+
+  /// A code shifted into FP16's fields is its value over 256, subnormals included. Unlike a shift
+  /// straight to FP32, that needs no denormal operand, which may be slow or flushed to zero.
+  static OCTOMOE_INLINE Vector decode(const std::uint8_t* codes) {
+    const __m128i extended = _mm_cvtepi8_epi16(_mm_loadu_si64(codes));
+    return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(extended, 7), _mm_set1_epi16(~0x4000)));
+  }
+
+  static OCTOMOE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+    return _mm256_fmadd_ps(a, b, c);
+  }
+
+  static OCTOMOE_INLINE Float4 sum_each(Vector a, Vector b, Vector c, Vector d) {
+    const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+  }
+};
+
+}  // namespace
+
+const Kernels kAvx2 = make_kernels<Avx2>("avx2", "cpu_avx2");
+
+}  // namespace octomoe::cpu

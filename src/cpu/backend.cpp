@@ -1,0 +1,74 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+
+#include "core/threads.h"
+#include "cpu/isa.h"
+#include "cpu/steps.h"
+
+namespace octomoe::cpu {
+namespace {
+
+class CpuBackend final : public core::Backend {
+ public:
+  [[nodiscard]] core::Choice plan(const core::Layer& layer, int /*tokens*/, int top_k) const override {
+    const bool a8 = layer.precision == Precision::a8;
+    return {.kernel = best_kernels().name,
+            .reason = "the widest instructions that this CPU has and OCTOMOE_CPU_ISA allows",
+            .precision = a8 ? Precision::a8 : Precision::a16,
+            .chunk_tokens = max_chunk_tokens(layer, top_k),
+            .variant = 0};
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const core::Layer& layer, int tokens,
+                                            int top_k) const override {
+    return layer_workspace_bytes(layer, std::min(tokens, max_chunk_tokens(layer, top_k)), top_k);
+  }
+
+  void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& /*choice*/,
+           std::byte* workspace, const Context& context) const override {
+    run_layer(best_kernels(), layer, batch, workspace, core::thread_count(context));
+  }
+
+  void route(const core::Routing& routing, Device /*device*/, const Context& context) const override {
+    cpu::route(routing, core::thread_count(context));
+  }
+
+  void quantize(const core::Quantization& job, Device /*device*/, const Context& context) const override {
+    cpu::quantize(job, core::thread_count(context));
+  }
+
+  void dequantize(const core::Matrix& matrix, int experts, float* out, Device /*device*/,
+                  const Context& context) const override {
+    cpu::dequantize(matrix, experts, out, core::thread_count(context));
+  }
+
+  void read_probe(const std::byte* data, std::size_t bytes, Device /*device*/,
+                  const Context& context) const override {
+    constexpr std::size_t kPieceBytes = std::size_t{256} << 10U;
+    const Kernels& kernels = best_kernels();
+#pragma omp parallel for num_threads(core::thread_count(context)) schedule(dynamic)
+    for (std::size_t first = 0; first < bytes; first += kPieceBytes) {
+      [[maybe_unused]] const volatile auto seen = kernels.read(data + first, std::min(kPieceBytes, bytes - first));
+    }
+  }
+};
+
+}  // namespace
+
+const core::Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+const char* isa_name() { return best_kernels().isa; }
+
+double arithmetic_probe(const Context& context) {
+  const Kernels& kernels = best_kernels();
+  double operations = 0;
+#pragma omp parallel num_threads(core::thread_count(context)) reduction(+ : operations)
+  operations += kernels.spin();
+  return operations;
+}
+
+}  // namespace octomoe::cpu

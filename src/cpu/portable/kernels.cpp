@@ -1,0 +1,42 @@
+// The compiler's own vector types, for any CPU.
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/isa.h"
+#include "cpu/probes.h"
+
+namespace octomoe::cpu {
+namespace {
+
+struct Portable {
+  using Vector = Float4;
+  static constexpr int kLanes = 4;
+  static constexpr int kStreamInputs = 2;
+  static constexpr int kStreamRows[] = {4, 2};
+  static constexpr int kPanelInputs = 2;
+  static constexpr float kDecodeFactor = 1;
+
+  static OCTOMOE_INLINE Vector decode(const std::uint8_t* codes) {
+    using Words = std::uint32_t __attribute__((vector_size(16)));
+    const Words words = {codes[0], codes[1], codes[2], codes[3]};
+    // Read as if normal. A subnormal code m / 8 then gives (1 + m / 8) * 2^-7, and the second form
+    // is its true value; for every normal code the first form is the smaller.
+    const auto normal = core::bit_cast<Vector>(((words & 0x7F) << 20) + (120 << 23));
+    const Vector subnormal = 2 * normal - 0x1p-6F;
+    const auto magnitude = core::bit_cast<Words>(subnormal < normal ? subnormal : normal);
+    return core::bit_cast<Vector>(magnitude | (words & 0x80) << 24);
+  }
+
+  static OCTOMOE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
+
+  static OCTOMOE_INLINE Float4 sum_each(Vector a, Vector b, Vector c, Vector d) {
+    const auto sum = [](Vector v) { return (v[0] + v[1]) + (v[2] + v[3]); };
+    return Float4{sum(a), sum(b), sum(c), sum(d)};
+  }
+};
+
+}  // namespace
+
+const Kernels kPortable = make_kernels<Portable>("portable", "cpu_portable");
+
+}  // namespace octomoe::cpu

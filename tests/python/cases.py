@@ -1,0 +1,106 @@
+"""Random layers and calls, and the comparison that the shared tests use."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import torch
+
+import model
+import octomoe as om
+from model import FP8
+
+
+def random_weight(experts, rows, cols, device, *, scales=(128, 128), scale_dtype=torch.float32, bias=False, offset=(0, 0), row_padding=0):
+    """Values of about unit variance over a row. Neighbouring scales differ widely, and some are
+    negative, so that a kernel that takes the wrong one is far off."""
+    block = scales if isinstance(scales, tuple) else None
+    if block:
+        grid = [-(-(start + size) // step) for start, size, step in zip(offset, (rows, cols), block, strict=True)]
+    else:
+        grid = {"tensor": [], "halves": [2], "channel": [rows, 1]}[scales]
+    scale = 2 ** (2 * torch.rand(experts, *grid, device=device) - 1) / (16 * cols**0.5)
+    if scale_dtype in (torch.uint8, torch.float8_e8m0fnu):
+        scale = (scale.log2().round() + 127).to(torch.uint8).view(scale_dtype)
+    else:
+        scale = (scale * torch.where(torch.rand_like(scale) < 0.3, -1, 1)).to(scale_dtype)
+    if block and experts % 2:  # Scales may have any strides.
+        scale = scale.permute(2, 1, 0).contiguous().permute(2, 1, 0)
+    data = (16 * torch.randn(experts, rows, cols + row_padding, device=device)).to(FP8)[..., :cols]
+    bias = torch.randn(experts, rows, device=device).bfloat16() / 2 if bias else None
+    return om.Weight(data, scale, block=block, bias=bias, offset=offset)
+
+
+@dataclass
+class Case:
+    experts: om.Experts
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    options: dict = field(default_factory=dict)
+
+    @property
+    def a8(self):
+        return self.experts.explain(*self.ids.shape).precision == "a8"
+
+    def change_experts(self, **changes):
+        self.experts = dataclasses.replace(self.experts, **changes)
+
+    def run(self, **options):
+        """Calls the layer with NaN in its scratch and its output."""
+        options = self.options | options
+        size = self.experts.workspace_bytes(*self.ids.shape)
+        scratch = torch.full((size + 1,), 0xFF, dtype=torch.uint8, device=self.x.device)[1:]
+        shape = self.x.shape if options.get("combine", True) else (*self.ids.shape, self.x.shape[1])
+        dtype = torch.bfloat16 if self.x.dtype == FP8 else self.x.dtype
+        out = torch.full(shape, torch.nan, dtype=dtype, device=self.x.device)
+        return self.experts(self.x, self.ids, self.weights, **{"out": out, "workspace": scratch} | options)
+
+    def reference(self):
+        return om.reference(self.experts, self.x, self.ids, self.weights, **self.options)
+
+    def model(self, *, a8=False):
+        return model.layer(self.experts, self.x, self.ids, self.weights, a8=a8, **self.options)
+
+
+def make_case(backend, *, tokens=5, experts=4, top_k=2, hidden=256, intermediate=256, layout="gate_up", pair=False, total=None, dtype=torch.bfloat16, shard_offset=0, activation="silu", **weight_options):
+    device = backend.device
+
+    def weight(rows, cols, offset, **overrides):
+        return random_weight(experts, rows, cols, device, offset=offset, **weight_options | overrides)
+
+    if pair:
+        first = tuple(weight(intermediate, hidden, (shard_offset, 0)) for _ in range(2))
+    else:
+        first = weight(intermediate * (1 if layout == "ungated" else 2), hidden, (0, 0))
+    overrides = {"scales": "tensor"} if weight_options.get("scales") == "halves" else {}
+    down = weight(hidden, intermediate, (0, shard_offset), **overrides)
+    layer = om.Experts(first, down, layout=layout, activation=activation, precision=backend.precision)
+    x = torch.randn(tokens, hidden, device=device).to(dtype)
+    ids = torch.rand(tokens, total or experts, device=device).topk(top_k).indices.int()
+    return Case(layer, x, ids, torch.rand(tokens, top_k, device=device) + 0.25)
+
+
+def row_errors(result, expected):
+    """Relative L2 error in each row: 0 for a row that is zero in both."""
+    difference = (result.to(expected.device).double() - expected).norm(dim=-1)
+    return torch.where(difference == 0, 0, difference / expected.norm(dim=-1)).flatten()
+
+
+def overall_error(result, expected):
+    return float(row_errors(result.flatten(), expected.flatten()))
+
+
+def assert_right(case, result=None):
+    """Compares row by row with the model, which quantises wherever the kernel does.
+
+    a16 has its promised 1%. With a8, a difference of a few 2^-9 before an activation is quantised
+    moves a few percent of the codes by one step of 6 to 12%. That is up to 2% overall, and as much
+    as one step in a row that a single large activation dominates. A kernel that did not quantise,
+    or did so elsewhere, would be off by 4% overall.
+    """
+    result = case.run() if result is None else result
+    expected = case.model(a8=case.a8)
+    assert result.shape == expected.shape
+    errors = row_errors(result, expected)
+    assert errors.max() < (0.12 if case.a8 else 0.01), f"row {errors.argmax()} of {len(errors)}"
+    assert overall_error(result, expected) < (0.025 if case.a8 else 0.01)

@@ -1,0 +1,59 @@
+"""The back ends that the shared tests run on."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from octomoe import _native
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: str
+    precision: str
+    isa: str | None = None
+
+    def __str__(self):
+        return f"{self.isa or self.device}-{self.precision}"
+
+
+BACKENDS = [
+    Backend("cpu", "a16", "portable"),
+    Backend("cpu", "a16", "avx2"),
+    Backend("cpu", "a16", "avx512"),
+    Backend("cpu", "a8"),
+    Backend("cuda", "a16"),
+    Backend("cuda", "a8"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cuda():
+    if not _native.built_with_cuda():
+        pytest.skip("built without CUDA")
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("no Hopper GPU")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(params=BACKENDS, ids=str)
+def backend(request, monkeypatch):
+    backend = request.param
+    if backend.device == "cuda":
+        request.getfixturevalue("cuda")
+    if backend.isa:
+        monkeypatch.setenv("OCTOMOE_CPU_ISA", backend.isa)
+        if _native.cpu_isa() != backend.isa:
+            pytest.skip(f"this CPU has no {backend.isa}")
+    return backend

@@ -1,0 +1,97 @@
+"""The layer in plain PyTorch and FP64, written from the documentation and sharing no code with
+the library. It checks the reference, and can quantise activations where the a8 kernels do."""
+
+import torch
+from torch.nn import functional
+
+FP8 = torch.float8_e4m3fn
+
+
+def scale_values(scale):
+    if scale.dtype in (torch.uint8, torch.float8_e8m0fnu):
+        return 2.0 ** (scale.view(torch.uint8).double() - 127)
+    return scale.double()
+
+
+def weight_values(weight, expert, interleaved=False):
+    codes, scale = weight.data[expert].double(), scale_values(weight.scale[expert])
+    row, col = (torch.arange(size, device=codes.device) for size in codes.shape)
+    if weight.block:
+        row, col = (row + weight.offset[0]) // weight.block[0], (col + weight.offset[1]) // weight.block[1]
+        return codes * scale[row][:, col]
+    scale = scale.flatten()
+    return codes * scale[row % len(scale) if interleaved else row * len(scale) // len(row)][:, None]
+
+
+def quantize_rows(values):
+    """FP8 codes, and a scale for each row and 128 columns."""
+    cols = values.shape[1]
+    blocks = functional.pad(values.float(), (0, -cols % 128)).unflatten(1, (-1, 128))
+    scale = (blocks.abs().amax(2) * torch.tensor(1 / 448)).clamp(min=2.0**-126)
+    codes = (blocks * (1 / scale[..., None])).clamp(-448, 448).to(FP8)
+    return codes.flatten(1)[:, :cols], scale
+
+
+def dequantize_rows(codes, scale):
+    scale = scale_values(scale).reshape(len(codes) if scale.numel() > 1 else 1, -1)
+    if scale.shape[1] > 1:
+        scale = scale.repeat_interleave(128, dim=1)[:, : codes.shape[1]]
+    return codes.double() * scale
+
+
+def activate(activation, expert, gate, up):
+    alpha, beta, limit = (
+        float(value[expert]) if isinstance(value, torch.Tensor) else value
+        for value in (activation.alpha, activation.beta, activation.limit)
+    )
+    limit = torch.inf if limit is None else limit
+    function = {
+        "silu": lambda g: g * torch.sigmoid(alpha * g),
+        "gelu": functional.gelu,
+        "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh"),
+        "relu2": lambda g: g.relu() ** 2,
+    }[activation.kind]
+    h = function(gate.clamp(max=limit)) if activation.clamp == "input" else function(gate).clamp(max=limit)
+    return h if up is None else h * (up.clamp(-limit, limit) + beta)
+
+
+def local_ids(experts, ids):
+    if experts.expert_map is None:
+        return torch.where(ids < 0, -1, ids - experts.first_expert)
+    known = (ids >= 0) & (ids < len(experts.expert_map))
+    return torch.where(known, experts.expert_map[ids.clamp(0, len(experts.expert_map) - 1)], -1)
+
+
+def layer(experts, x, ids, weights, *, a8=False, x_scale=None, scale=1.0, weight_on="output", combine=True, add=None, live_tokens=None):
+    def rounded(values):
+        return dequantize_rows(*quantize_rows(values)) if a8 else values.double()
+
+    def linear(weight, expert, rows, interleaved=False):
+        result = rows @ weight_values(weight, expert, interleaved).T
+        return result if weight.bias is None else result + weight.bias[expert]
+
+    x = rounded(x) if x_scale is None else dequantize_rows(x, x_scale)
+    local = local_ids(experts, ids)
+    slots = x.new_zeros(*ids.shape, x.shape[1])
+    for expert in local[(local >= 0) & (local < len(experts.down.data))].unique().tolist():
+        token, k = torch.where(local == expert)
+        on = {"input": 1, "gate_up": 1, "output": 1, weight_on: weights[token, k, None].double()}
+        rows = x[token] * on["input"]
+        if isinstance(experts.gate_up, tuple):
+            gate, up = (linear(weight, expert, rows) * on["gate_up"] for weight in experts.gate_up)
+        else:
+            both = linear(experts.gate_up, expert, rows, experts.layout == "interleaved") * on["gate_up"]
+            half = both.shape[1] // 2
+            gate, up = {
+                "gate_up": (both[:, :half], both[:, half:]),
+                "up_gate": (both[:, half:], both[:, :half]),
+                "interleaved": (both[:, 0::2], both[:, 1::2]),
+                "ungated": (both, None),
+            }[experts.layout]
+        h = rounded(activate(experts.activation, expert, gate, up))
+        slots[token, k] = linear(experts.down, expert, h) * on["output"] * scale
+
+    result = slots.sum(1) + (0 if add is None else add) if combine else slots
+    if live_tokens is not None:
+        result[max(int(live_tokens), 0) :] = 0
+    return result

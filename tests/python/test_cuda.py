@@ -1,0 +1,109 @@
+"""What only a GPU has: the planner's choices, graphs and streams, and the full-size layers."""
+
+import pytest
+import torch
+
+import octomoe as om
+from cases import Case, assert_right, make_case, overall_error, row_errors
+from conftest import Backend
+from octomoe.bench import data
+from octomoe.bench.shapes import SHAPES
+
+ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
+
+
+@pytest.mark.parametrize(
+    ("precision", "tokens", "description", "expected"),
+    [
+        ("auto", 1, {}, ("decode_mma", "a16")),
+        ("auto", 4096, {}, ("sm90_wgmma", "a8")),
+        ("a8", 1, {}, ("sm90_wgmma", "a8")),
+        ("a16", 4096, {}, ("decode_mma", "a16")),
+        ("auto", 1, {"hidden": 2880, "intermediate": 176}, ("decode_mma", "a16")),
+        ("auto", 4096, {"hidden": 2880, "intermediate": 192, "layout": "interleaved"}, ("sm90_wgmma", "a8")),
+        ("auto", 4096, {"hidden": 130}, ("decode_mma_bytewise", "a16")),
+        ("a8", 4096, {"scales": (1, 128)}, ("decode_mma", "a8")),
+    ],
+)
+def test_explain_names_the_kernel(cuda, precision, tokens, description, expected):
+    plan = make_case(Backend(cuda, precision), **description).experts.explain(tokens, 2)
+    assert (plan.kernel, plan.precision) == expected
+
+
+@ONE_FOR_EACH_PIPELINE
+def test_a_graph_replays_with_new_values(cuda, tokens):
+    case, other = (make_case(Backend(cuda, "auto"), tokens=tokens) for _ in range(2))
+    router, logits = om.Router(2), torch.randn(tokens, 4, device=cuda)
+    live = torch.tensor(tokens, dtype=torch.int32, device=cuda)
+
+    def two_layers():
+        hidden = om.moe(case.x, logits, router, case.experts, live_tokens=live)
+        return om.moe(hidden, hidden[:, :4], router, case.experts, add=hidden)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = two_layers()
+    for _ in range(3):
+        make_case(Backend(cuda, "auto"), tokens=4096).run()
+        case.x.normal_()
+        logits.normal_()
+        live.sub_(1)
+        case.experts.down.data.copy_(other.experts.down.data.roll(1, dims=0))
+        graph.replay()
+        assert torch.equal(result, two_layers())
+
+
+@ONE_FOR_EACH_PIPELINE
+def test_chained_calls_see_each_others_results(cuda, tokens):
+    """A kernel may start before the one ahead of it ends, and all share one workspace and one x."""
+    case = make_case(Backend(cuda, "auto"), tokens=tokens, hidden=2048, activation=om.Activation("silu", limit=1))
+    scratch = torch.empty(case.experts.workspace_bytes(tokens, 2), dtype=torch.uint8, device=cuda)
+    x = case.x.clone()
+
+    def step():
+        om.moe(x, x[:, :4].clone(), om.Router(2), case.experts, add=x, out=x, workspace=scratch)
+        case.experts(x, case.ids, case.weights, out=x, workspace=scratch)
+
+    for _ in range(10):
+        step()
+        torch.cuda.synchronize()
+    expected = x.clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(10):
+            step()
+    x.copy_(case.x)
+    graph.replay()
+    assert expected.isfinite().all()
+    assert torch.equal(x, expected)
+
+
+@ONE_FOR_EACH_PIPELINE
+def test_calls_overlap_on_their_own_streams(cuda, tokens):
+    cases = [make_case(Backend(cuda, "auto"), tokens=tokens, hidden=2048, intermediate=1024) for _ in range(3)]
+    expected = [case.run() for case in cases]
+    torch.cuda.synchronize()
+    results = []
+    for case in cases * 4:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(1_000_000)  # The copy comes late for a call on any other stream.
+            results.append(case.experts(case.x.clone(), case.ids, case.weights))
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, results, expected * 4))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_benchmark_layer(cuda, name):
+    shape, device = SHAPES[name], torch.device(cuda)
+    experts = data.random_experts(shape, device)
+    assert experts.workspace_bytes(2**27, shape.top_k) < 3 << 30
+    for tokens in (1, 16, 200, 4096):
+        case = Case(experts, *data.random_inputs(shape, tokens, device))
+        case.ids[0, 0] = shape.local_experts - 1
+        result = case.run()
+        assert_right(case, result)
+        assert torch.equal(case.run(), result)
+    expected = case.model()
+    assert overall_error(result, expected) < 0.05
+    assert row_errors(result, expected).quantile(0.99) < 0.08
+    assert row_errors(result, expected).max() < 0.20

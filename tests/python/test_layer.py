@@ -1,0 +1,68 @@
+"""Every back end, and the reference, against the independent model."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import octomoe as om
+from cases import assert_right, make_case, row_errors
+from conftest import Backend
+from variants import VARIANTS
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_reference_matches_the_model(name):
+    case = VARIANTS[name](Backend("cpu", "a16"), tokens=5)
+    # Both are FP64, but the activation's numbers are FP32 in the reference.
+    assert row_errors(case.reference(), case.model()).max() < 1e-7
+
+
+# Three tokens take the kernels for few rows. 290 give an expert one full tile and a remainder.
+@pytest.mark.parametrize("tokens", [3, 290])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variant(backend, name, tokens):
+    assert_right(VARIANTS[name](backend, tokens=tokens))
+
+
+def test_every_row_count_of_an_expert(backend):
+    counts = torch.tensor([*range(10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 127, 128, 129, 1153])
+    ids = torch.repeat_interleave(counts)
+    case = make_case(backend, tokens=len(ids), experts=len(counts), top_k=1)
+    case.ids = ids[torch.randperm(len(ids)), None].to(backend.device)
+    assert_right(case)
+
+
+def test_the_most_experts_and_the_largest_top_k(backend):
+    case = make_case(backend, tokens=3, experts=4096, top_k=64, hidden=32, intermediate=16)
+    case.ids[0, 0] = 4095
+    assert_right(case)
+
+
+def test_long_batches_run_in_chunks(backend):
+    case = make_case(backend, tokens=4200, experts=2, total=64, top_k=64, hidden=64, intermediate=64)
+    case.options["live_tokens"] = torch.tensor(4150, dtype=torch.int32, device=backend.device)
+    assert case.experts.explain(4200, 64).chunk_tokens < 4150
+    assert_right(case)
+
+    router, logits = om.Router(64), torch.randn(4200, 64, device=backend.device)
+    case.ids, case.weights = router(logits)
+    chosen = torch.empty_like(case.ids)
+    assert torch.equal(om.moe(case.x, logits, router, case.experts, ids_out=chosen, **case.options), case.run())
+    assert torch.equal(chosen, case.ids)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(
+    tokens=st.integers(1, 200),
+    experts=st.integers(2, 9),
+    sizes=st.tuples(st.integers(8, 40), st.integers(8, 40)),
+    unit=st.sampled_from([16, 16, 13]),
+    layout=st.sampled_from(["gate_up", "up_gate", "interleaved", "ungated"]),
+    scales=st.sampled_from([(128, 128), (64, 128), (1, 64), "channel", "tensor"]),
+    bias=st.booleans(),
+)
+def test_random_shapes(backend, tokens, experts, sizes, unit, layout, scales, bias):
+    torch.manual_seed(tokens)
+    hidden, intermediate = (size * unit for size in sizes)
+    assert_right(make_case(backend, tokens=tokens, experts=experts, hidden=hidden, intermediate=intermediate, layout=layout, scales=scales, bias=bias))

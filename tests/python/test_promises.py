@@ -1,0 +1,170 @@
+"""Accuracy, range, repeatability and isolation, on every back end."""
+
+import dataclasses
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import octomoe as om
+from cases import Case, assert_right, make_case, overall_error, row_errors
+from conftest import Backend
+from octomoe.bench import data
+from octomoe.bench.shapes import SCALES, Shape
+
+FEW_AND_MANY = pytest.mark.parametrize("tokens", [6, 290])
+
+
+@pytest.mark.parametrize("scales", SCALES)
+def test_accuracy(backend, scales):
+    shape, device = Shape("small", 8, 8, 2, 256, 256, scales), torch.device(backend.device)
+    case = Case(data.random_experts(shape, device, backend.precision), *data.random_inputs(shape, 300, device))
+    result, expected = case.run(), case.reference()
+    errors = row_errors(result, expected)
+    if backend.precision == "a16":
+        assert errors.max() < 0.01
+    else:
+        assert 0.02 < overall_error(result, expected) < 0.05  # The least shows that it quantised.
+        assert errors.quantile(0.99) < 0.08
+        assert errors.max() < 0.20
+
+
+@FEW_AND_MANY
+@pytest.mark.parametrize("exponent", [-45, 45])
+def test_intermediates_far_outside_fp16(backend, tokens, exponent):
+    case = make_case(backend, tokens=tokens, layout="ungated", activation="relu2")
+    down = case.experts.down
+    case.x *= 2.0**exponent
+    case.change_experts(down=dataclasses.replace(down, scale=down.scale * 2.0 ** (-2 * exponent)))
+    assert_right(case)
+
+
+@FEW_AND_MANY
+def test_the_same_call_gives_the_same_bits(backend, tokens):
+    case = make_case(backend, tokens=tokens, experts=8, top_k=8, dtype=torch.float32)
+    first = case.run()
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 3, 7):
+            torch.set_num_threads(count)
+            assert torch.equal(case.run(), first)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@FEW_AND_MANY
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_token_reaches_no_other(backend, tokens, poison):
+    case = make_case(backend, tokens=tokens, hidden=208, intermediate=176)
+    clean = case.run()
+    case.x[1::3] = poison
+    result = case.run()
+    assert result[1::3].isnan().all()
+    result[1::3] = clean[1::3]
+    assert torch.equal(result, clean)
+
+
+@FEW_AND_MANY
+def test_experts_without_tokens_are_never_used(backend, tokens):
+    case = make_case(backend, tokens=tokens, experts=8, bias=True, hidden=208, intermediate=176)
+    case.ids[:] = torch.tensor([1, 6])
+    clean = case.run()
+    for weight in (case.experts.gate_up, case.experts.down):
+        weight.scale[[0, 2, 3, 4, 5, 7]] = torch.nan
+        weight.bias[[0, 2, 3, 4, 5, 7]] = torch.nan
+    assert torch.equal(case.run(), clean)
+
+
+@FEW_AND_MANY
+def test_padding_rows_come_out_zero(backend, tokens):
+    case = make_case(backend, tokens=tokens)
+    case.x[2:] = case.weights[2:] = torch.nan
+    live = torch.tensor([2], dtype=torch.int32, device=backend.device)
+    result = case.run(live_tokens=live, add=case.x.clone())
+    assert result[:2].isfinite().all()
+    assert not result[2:].any()
+
+
+@FEW_AND_MANY
+def test_out_may_be_x_or_add(backend, tokens):
+    case = make_case(backend, tokens=tokens)
+    x, add = case.x.clone(), torch.randn_like(case.x)
+    expected = case.run(add=add)
+    assert torch.equal(case.x, x)
+
+    wide = torch.cat([x, add], dim=1)
+    case.x, out = wide.chunk(2, dim=1)
+    assert case.run(add=out, out=out) is out
+    assert torch.equal(wide, torch.cat([x, expected], dim=1))
+    assert torch.equal(case.run(add=add, out=case.x), expected)
+
+
+@FEW_AND_MANY
+def test_moe_has_the_bits_of_the_two_steps(backend, tokens):
+    case = make_case(backend, tokens=tokens, experts=8)
+    router = om.Router(3, score="sigmoid", groups=4, top_groups=2, scale=2.5)
+    logits = torch.randn(2, tokens // 2, 8, device=backend.device)
+    x = case.x.unflatten(0, (2, -1))
+    ids, weights = router(logits)
+    chosen = torch.empty_like(ids, dtype=torch.int64)
+    result = om.moe(x, logits, router, case.experts, scale=0.5, ids_out=chosen)
+    assert result.shape == x.shape
+    assert torch.equal(result, case.experts(x, ids, weights, scale=0.5))
+    assert torch.equal(chosen, ids.long())
+
+
+def test_weights_are_read_at_each_call(backend):
+    case, other = make_case(backend, bias=True), make_case(backend, bias=True)
+    case.run()
+    for name in ("gate_up", "down"):
+        for part in ("data", "scale", "bias"):
+            getattr(getattr(case.experts, name), part).copy_(getattr(getattr(other.experts, name), part))
+    assert torch.equal(case.run(), dataclasses.replace(case, experts=other.experts).run())
+
+
+def test_zero_tokens(backend):
+    case = make_case(backend, tokens=0)
+    assert case.experts(case.x, case.ids, case.weights).shape == (0, 256)
+    assert om.moe(case.x, case.x[:, :4], om.Router(2), case.experts, combine=False).shape == (0, 2, 256)
+
+
+def test_a_workspace_serves_any_smaller_batch(device):
+    experts = make_case(Backend(device, "auto"), hidden=7168, intermediate=128).experts
+    tokens = sorted({int(1.3**power) for power in range(73)})
+    sizes = [experts.workspace_bytes(count, 8) for count in tokens]
+    assert sizes == sorted(sizes)
+    assert sizes[-1] < 3 << 30
+
+
+def test_calls_may_overlap_from_several_threads(backend):
+    cases = [make_case(backend, tokens=tokens) for tokens in (2, 7, 40, 150)]
+    expected = [case.run() for case in cases]
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda case: case.experts(case.x, case.ids, case.weights), cases * 3)
+    assert all(map(torch.equal, results, expected * 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_hang():
+    case = make_case(Backend("cpu", "auto"))
+    expected = case.run()
+    out = torch.zeros_like(expected).share_memory_()
+    call = {"args": (case.x, case.ids, case.weights), "kwargs": {"out": out}}
+    child = multiprocessing.get_context("fork").Process(target=case.experts, daemon=True, **call)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert torch.equal(out, expected)
+
+
+def test_backward_raises(device):
+    case = make_case(Backend(device, "auto"))
+    logits = torch.randn(5, 4, device=device, requires_grad=True)
+    results = [om.Router(2)(logits)[1], om.moe(case.x, logits, om.Router(2), case.experts)]
+    case.x.requires_grad_()
+    for result in [*results, case.run()]:
+        with pytest.raises(RuntimeError, match="inference only"):
+            result.sum().backward()
+    with torch.no_grad():
+        assert not case.run().requires_grad

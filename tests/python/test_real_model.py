@@ -1,0 +1,27 @@
+"""examples/real_model.py: trained weights, and the hidden states of real text."""
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+import real_model
+
+
+@pytest.fixture(scope="module")
+def blocks():
+    try:
+        snapshot_download(real_model.MODEL)
+    except OSError as error:
+        pytest.skip(f"{real_model.MODEL} cannot be downloaded: {error}")
+    with torch.inference_mode():
+        return real_model.record([0, 12, 23])
+
+
+@pytest.mark.parametrize("layer", [0, 12, 23])
+@pytest.mark.parametrize(("precision", "typical", "worst"), [("a16", 0.01, 0.01), ("a8", 0.05, 0.20)])
+def test_block(device, blocks, layer, precision, typical, worst):
+    errors = real_model.compare(blocks[layer], torch.device(device), precision)
+    assert errors.against_reference < typical
+    assert errors.worst_row < worst
+    # FP8 weights cost what FP8 activations do: three roundings of 2.7%, which add in squares.
+    assert errors.against_model < (0.05**2 + typical**2) ** 0.5

@@ -1,0 +1,102 @@
+"""Routing on each device, against a plain PyTorch statement of the rules."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import octomoe as om
+
+
+def best_first(keys, count):
+    return keys.sort(descending=True, stable=True).indices[:, :count]
+
+
+def expected_routing(router, logits):
+    scores = {
+        "softmax": lambda z: z.softmax(-1),
+        "sigmoid": torch.sigmoid,
+        "sqrt_softplus": lambda z: functional.softplus(z).sqrt(),
+        "none": lambda z: z,
+    }[router.score](logits.double())
+    keys = (scores if router.bias is None else scores + router.bias).unflatten(1, (router.groups, -1))
+    terms = min(2 if router.group_score == "top2" else 1, keys.shape[2])
+    kept = best_first(keys.topk(terms).values.sum(2), router.top_groups)
+    dropped = torch.ones_like(keys[:, :, 0], dtype=torch.bool).scatter_(1, kept, False)
+    ids = best_first(keys.masked_fill(dropped[..., None], -torch.inf).flatten(1), router.top_k)
+    weights = scores.gather(1, ids)
+    if router.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return ids.int(), weights * router.scale
+
+
+RULES = {
+    "mixtral": (8, {"top_k": 2}),
+    "unnormalised": (60, {"top_k": 4, "renormalize": False}),
+    "deepseek": (256, {"top_k": 8, "score": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}),
+    "group_max": (160, {"top_k": 6, "groups": 8, "top_groups": 3, "group_score": "max"}),
+    "kimi": (384, {"top_k": 8, "score": "sigmoid"}),
+    "sqrt_softplus": (100, {"top_k": 6, "score": "sqrt_softplus", "scale": 1.5}),
+    "raw": (33, {"top_k": 33, "score": "none", "renormalize": False}),
+    "groups_of_one": (40, {"top_k": 3, "groups": 40, "top_groups": 5}),
+    "largest": (4096, {"top_k": 64, "score": "none", "groups": 2048, "top_groups": 99, "renormalize": False}),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("rule", RULES)
+def test_rule(device, rule, biased, dtype):
+    experts, options = RULES[rule]
+    router = om.Router(**options, bias=torch.randn(experts).to(device) / 8 if biased else None)
+    logits = torch.randn(19, experts + 4).to(device, dtype)[:, :experts]
+    ids, weights = router(logits)
+    expected_ids, expected_weights = expected_routing(router, logits)
+    assert (ids.dtype, weights.dtype) == (torch.int32, torch.float32)
+    assert torch.equal(ids, expected_ids)
+    # A few FP32 roundings.
+    torch.testing.assert_close(weights.double(), expected_weights, rtol=1e-5, atol=0)
+
+
+def chosen(device, logits, top_k, bias=None, **options):
+    bias = None if bias is None else torch.tensor(bias, device=device)
+    logits = torch.tensor(logits, dtype=torch.bfloat16, device=device)
+    return om.Router(top_k, bias=bias, **options)(logits)[0].tolist()
+
+
+def test_ties_go_to_the_lowest_index(device):
+    assert chosen(device, [1.0] * 80, 3) == [0, 1, 2]
+    assert chosen(device, [1.0] * 80, 3, groups=40, top_groups=2) == [0, 1, 2]
+    assert chosen(device, [-0.0, 0.0], 1, score="none") == [0]
+
+
+def test_dropped_groups_lose_even_to_negative_keys(device):
+    assert chosen(device, [0.0] * 4, 2, [-2.0, -2, -3, -3], score="sigmoid", groups=2) == [0, 1]
+
+
+def test_group_scores(device):
+    keys = [0.9, 0.1, 0.6, 0.6]
+    assert chosen(device, keys, 2, score="none", groups=2) == [2, 3]
+    assert chosen(device, keys, 2, score="none", groups=2, group_score="max") == [0, 1]
+
+
+def test_selection_is_in_fp32(device):
+    assert chosen(device, [0.0, 0.0], 1, [7.0, 7.01]) == [1]
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrt_softplus", "none"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_a_bad_row_gets_distinct_ids_and_spoils_no_other(device, score, poison):
+    router = om.Router(8, score=score, groups=4, top_groups=2)
+    logits = torch.randn(3, 16, device=device)
+    clean = router(logits)
+    logits[1] = poison
+    result = router(logits)
+    assert result[0][1].tolist() == list(range(8))
+    for got, expected in zip(result, clean, strict=True):
+        assert torch.equal(got[::2], expected[::2])
+
+
+def test_the_bias_is_read_at_each_call(device):
+    router = om.Router(1, bias=torch.zeros(4, device=device))
+    router.bias[2] = 1
+    assert router(torch.zeros(4, device=device))[0].item() == 2
