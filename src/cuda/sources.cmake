@@ -1,1 +1,50 @@
-target_sources(octomoe PRIVATE src/cuda/absent.cpp)
+if(NOT OCTOMOE_CUDA STREQUAL "OFF")
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+set(octomoe_has_cuda OFF)
+if(CMAKE_CUDA_COMPILER AND NOT OCTOMOE_CUDA STREQUAL "OFF")
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
+    set(octomoe_has_cuda ON)
+  endif()
+endif()
+
+if(NOT octomoe_has_cuda)
+  if(OCTOMOE_CUDA STREQUAL "ON")
+    message(FATAL_ERROR "OCTOMOE_CUDA is ON, but no nvcc of CUDA 13.0 or later was found.")
+  endif()
+  message(STATUS "octomoe: building for the CPU only; the GPU back end needs CUDA 13's nvcc")
+  target_sources(octomoe PRIVATE src/cuda/absent.cpp)
+  return()
+endif()
+
+find_package(CUDAToolkit REQUIRED)
+include(cmake/generate_wgmma.cmake)
+generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/sm90/wgmma_shapes.cuh" 16 32 64 128)
+
+target_sources(octomoe PRIVATE
+  src/cuda/backend.cpp
+  src/cuda/decode/decode.cu
+  src/cuda/plan.cpp
+  src/cuda/probe.cu
+  src/cuda/quantize.cu
+  src/cuda/route.cu
+  src/cuda/runtime.cpp
+  src/cuda/sm90/combine.cu
+  src/cuda/sm90/gemm.cu
+  src/cuda/sm90/pipeline.cpp
+  src/cuda/sm90/prepare.cu)
+target_include_directories(octomoe PRIVATE "${PROJECT_BINARY_DIR}/generated")
+target_link_libraries(octomoe PRIVATE CUDA::cudart_static)
+set_target_properties(octomoe PROPERTIES
+  CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY None)
+target_compile_options(octomoe PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:SHELL:\
+  -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -lineinfo>")
+
+if(OCTOMOE_WERROR)
+  target_compile_options(octomoe PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:SHELL:\
+    -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+  set_target_properties(octomoe PROPERTIES
+    CUDA_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/cmake/strict-nvcc")
+endif()

@@ -1,0 +1,62 @@
+#include "cuda/backend.h"
+
+#include "cuda/decode/decode.h"
+#include "cuda/kernels.h"
+#include "cuda/plan.h"
+#include "cuda/runtime.h"
+#include "cuda/sm90/pipeline.h"
+
+namespace octomoe::cuda {
+namespace {
+
+class CudaBackend final : public core::Backend {
+ public:
+  [[nodiscard]] core::Choice plan(const core::Layer& layer, int tokens, int top_k) const override {
+    return cuda::plan(layer, tokens, top_k);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const core::Layer& layer, int tokens,
+                                            int top_k) const override {
+    return cuda::workspace_bytes(layer, tokens, top_k);
+  }
+
+  void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& choice,
+           std::byte* workspace, const Context& context) const override {
+    const Queue queue(layer.device, context, layer.max_sms);
+    if (choice.variant == static_cast<int>(Pipeline::decode)) {
+      decode::run(queue, layer, batch, workspace);
+    } else {
+      sm90::run(queue, layer, batch, workspace);
+    }
+  }
+
+  void route(const core::Routing& routing, Device device, const Context& context) const override {
+    cuda::route(Queue(device, context, routing.max_sms), routing);
+  }
+
+  void quantize(const core::Quantization& job, Device device,
+                const Context& context) const override {
+    cuda::quantize(Queue(device, context), job);
+  }
+
+  void dequantize(const core::Matrix& matrix, int experts, float* out, Device device,
+                  const Context& context) const override {
+    cuda::dequantize(Queue(device, context), matrix, experts, out);
+  }
+
+  void read_probe(const std::byte* data, std::size_t bytes, Device device,
+                  const Context& context) const override {
+    cuda::read_probe(Queue(device, context), data, bytes);
+  }
+};
+
+}  // namespace
+
+bool built() { return true; }
+
+const core::Backend& backend() {
+  static const CudaBackend instance;
+  return instance;
+}
+
+}  // namespace octomoe::cuda

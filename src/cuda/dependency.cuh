@@ -1,0 +1,24 @@
+// Programmatic dependent launch: a kernel may start while its predecessor in the stream still runs.
+//
+// Every kernel of a call waits before it lets its successor start. So when a kernel starts, all
+// but its direct predecessor have finished: unless it is a call's first kernel, it may read the
+// call's inputs before it waits. It writes nothing before then.
+#pragma once
+
+namespace octomoe::cuda {
+
+/// Returns once the predecessor has finished and its writes are visible.
+__device__ __forceinline__ void wait_for_predecessor() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void let_successor_start() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+__device__ __forceinline__ void take_turn() {
+  wait_for_predecessor();
+  let_successor_start();
+}
+
+}  // namespace octomoe::cuda

@@ -1,0 +1,126 @@
+// Eight consecutive values of a row, which is 16 bytes of a 16-bit type: loading, storing and
+// quantising them, for rows of any type and alignment.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+
+#include "core/element.h"
+#include "core/formats/fp8.h"
+#include "cuda/warp.cuh"
+
+namespace octomoe::cuda {
+
+using Octet = float[8];
+
+/// The columns that a warp covers with one octet in each lane.
+inline constexpr int kWarpOctetCols = 8 * kWarp;
+
+__device__ __forceinline__ std::uint32_t pack_bf16(float low, float high) {
+  return core::bit_cast<std::uint32_t>(__floats2bfloat162_rn(low, high));
+}
+
+__device__ __forceinline__ std::uint32_t pack_fp8(float first, float second, float third,
+                                                  float fourth) {
+  return __nv_fp8x4_e4m3(make_float4(first, second, third, fourth)).__x;
+}
+
+__device__ __forceinline__ void unpack(uint4 bits, DType dtype, Octet& values) {
+  const std::uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = dtype == DType::bf16 ? make_float2(__uint_as_float(words[i] << 16),
+                                                           __uint_as_float(words[i] & 0xFFFF0000U))
+                                             : __half22float2(core::bit_cast<__half2>(words[i]));
+    values[2 * i] = pair.x;
+    values[2 * i + 1] = pair.y;
+  }
+}
+
+__device__ __forceinline__ uint4 pack(const Octet& values, DType dtype) {
+  std::uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    words[i] = dtype == DType::bf16 ? pack_bf16(values[2 * i], values[2 * i + 1])
+                                    : core::bit_cast<std::uint32_t>(
+                                          __floats2half2_rn(values[2 * i], values[2 * i + 1]));
+  }
+  return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+/// Whether every octet of the row that starts at `row` is one aligned 16-byte word.
+__device__ __forceinline__ bool is_packed(const void* row, DType dtype, int cols) {
+  return core::size_bytes(dtype) == 2 && cols % 8 == 0 &&
+         reinterpret_cast<std::uintptr_t>(row) % 16 == 0;
+}
+
+/// Loads the octets at `col`, `col` + kWarpOctetCols and so on. Past `cols` come zeros.
+template <int kCount>
+__device__ __forceinline__ void load_octets(const core::Array& array, std::int64_t row, int col,
+                                            int cols, Octet (&octets)[kCount]) {
+  const void* start = array.address(row);
+  if (is_packed(start, array.dtype, cols)) {
+    uint4 bits[kCount] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int first = col + i * kWarpOctetCols;
+      if (first < cols) bits[i] = static_cast<const uint4*>(start)[first / 8];
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) unpack(bits[i], array.dtype, octets[i]);
+    return;
+  }
+  // A constant type in each branch lets all the loads be in flight together.
+  const auto load_as = [&](DType dtype) {
+#pragma unroll
+    for (int i = 0; i < kCount * 8; ++i) {
+      const int at = col + i / 8 * kWarpOctetCols + i % 8;
+      octets[i / 8][i % 8] = at < cols ? core::load_float(start, dtype, at) : 0.0F;
+    }
+  };
+  switch (array.dtype) {
+    case DType::fp32: return load_as(DType::fp32);
+    case DType::bf16: return load_as(DType::bf16);
+    case DType::fp16: return load_as(DType::fp16);
+    default: return load_as(DType::fp8);
+  }
+}
+
+/// Stores the part of the octet at `col` that lies before `cols`.
+__device__ __forceinline__ void store_octet(const core::Array& array, std::int64_t row, int col,
+                                            int cols, const Octet& values) {
+  void* start = array.address(row);
+  if (is_packed(start, array.dtype, cols)) {
+    if (col < cols) static_cast<uint4*>(start)[col / 8] = pack(values, array.dtype);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (col + i < cols) core::store_float(start, array.dtype, col + i, values[i]);
+  }
+}
+
+__device__ __forceinline__ uint2 to_fp8(const Octet& values, float factor) {
+  return make_uint2(
+      pack_fp8(values[0] * factor, values[1] * factor, values[2] * factor, values[3] * factor),
+      pack_fp8(values[4] * factor, values[5] * factor, values[6] * factor, values[7] * factor));
+}
+
+struct QuantizedOctet {
+  uint2 codes;
+  float scale;
+};
+
+/// Quantises the activation block that sixteen neighbouring lanes hold. The whole warp calls it.
+__device__ __forceinline__ QuantizedOctet quantize_block(const Octet& values) {
+  float largest = 0;
+#pragma unroll
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  const float scale = core::fp8_scale(max_over_lanes<core::kActivationBlock / 8>(largest));
+  return {to_fp8(values, core::fp8_inverse_scale(scale)), scale};
+}
+
+}  // namespace octomoe::cuda

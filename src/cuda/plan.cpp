@@ -1,0 +1,56 @@
+#include "cuda/plan.h"
+
+#include <algorithm>
+
+#include "cuda/decode/decode.h"
+#include "cuda/sm90/pipeline.h"
+
+namespace octomoe::cuda {
+namespace {
+
+/// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline.
+bool decode_is_as_fast(const core::Layer& layer, int tokens, int top_k) {
+  const int slots = tokens * top_k;
+  if (knob("DECODE", -1) >= 0) return knob("DECODE", 0) != 0;  // KNOB
+  return slots <= 128 && slots <= 4 * layer.subset.total;
+}
+
+core::Choice decode_choice(const core::Layer& layer, int top_k, const char* reason) {
+  const bool a8 = layer.precision == Precision::a8;
+  return {.kernel = decode::is_vectorized(layer) ? "decode_mma" : "decode_mma_bytewise",
+          .reason = reason,
+          .precision = a8 ? Precision::a8 : Precision::a16,
+          .chunk_tokens = decode::kMaxSlots / top_k,
+          .variant = static_cast<int>(Pipeline::decode)};
+}
+
+}  // namespace
+
+core::Choice plan(const core::Layer& layer, int tokens, int top_k) {
+  if (const char* obstacle = sm90::obstacle(layer)) return decode_choice(layer, top_k, obstacle);
+  if (layer.precision == Precision::a16) {
+    return decode_choice(layer, top_k, "precision is a16; each chunk reads the weights again");
+  }
+  if (layer.precision == Precision::automatic && decode_is_as_fast(layer, tokens, top_k)) {
+    return decode_choice(layer, top_k, "few rows for each expert, so weight traffic is the limit");
+  }
+  // Equal chunks, so that the last is not a sliver that reads all the weights for a few tokens.
+  const auto chunks = core::ceil_div<std::int64_t>(tokens, sm90::max_chunk_tokens(layer, top_k));
+  return {.kernel = "sm90_wgmma",
+          .reason = layer.precision == Precision::a8
+                        ? "precision is a8"
+                        : "enough rows for each expert for FP8 tensor cores to be faster",
+          .precision = Precision::a8,
+          .chunk_tokens = static_cast<int>(core::ceil_div<std::int64_t>(tokens, chunks)),
+          .variant = static_cast<int>(Pipeline::wgmma)};
+}
+
+std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
+  const std::size_t decode_bytes =
+      decode::workspace_bytes(layer, std::min(tokens, decode::kMaxSlots / top_k), top_k);
+  if (plan(layer, tokens, top_k).variant == static_cast<int>(Pipeline::decode)) return decode_bytes;
+  const int chunk = std::min(tokens, sm90::max_chunk_tokens(layer, top_k));
+  return std::max(decode_bytes, sm90::workspace_bytes(layer, chunk, top_k));
+}
+
+}  // namespace octomoe::cuda

@@ -1,0 +1,19 @@
+// Choosing a GPU pipeline. A pure function of the layer's description and the batch's size.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/backend.h"
+#include "core/layer.h"
+
+namespace octomoe::cuda {
+
+/// The values of core::Choice::variant.
+enum class Pipeline : std::uint8_t { decode, wgmma };
+
+core::Choice plan(const core::Layer& layer, int tokens, int top_k);
+
+std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k);
+
+}  // namespace octomoe::cuda

@@ -1,0 +1,81 @@
+#include "cuda/runtime.h"
+
+#include <limits>
+
+#include "core/checks/argument.h"
+#include "octomoe/error.h"
+
+namespace octomoe::cuda {
+namespace {
+
+/// A kernel must opt in to more dynamic shared memory than this.
+constexpr std::size_t kDefaultSharedBytes = std::size_t{48} << 10U;
+constexpr int kMaxSharedBytes = 227 << 10;
+
+int attribute(cudaDeviceAttr which, Device device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device.index), "querying the device");
+  return value;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears the error, so that it does not fail a later call too.
+  throw DeviceError(core::join(
+      "CUDA failed while ", action, ": ", cudaGetErrorString(status), ".",
+      status == cudaErrorInsufficientDriver ? " octomoe needs driver 580 or later." : ""));
+}
+
+int multiprocessors(Device device) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  if (major != 9) {
+    throw ValueError(core::join("the tensors are on ", core::text(device),
+                                ", which has compute capability ", major, ".",
+                                attribute(cudaDevAttrComputeCapabilityMinor, device),
+                                ", but kernels are built only for 9.0 (Hopper)."));
+  }
+  return attribute(cudaDevAttrMultiProcessorCount, device);
+}
+
+Queue::Queue(Device device, const Context& context, int max_sms)
+    : stream_(static_cast<cudaStream_t>(context.stream)),
+      sms_(multiprocessors(device)),
+      max_blocks_(std::numeric_limits<std::int32_t>::max()),
+      device_(device.index) {
+  // Blocks spread over all free multiprocessors, so only their number can keep some free.
+  if (max_sms > 0 && max_sms < sms_) max_blocks_ = sms_ = max_sms;
+  check(cudaGetDevice(&previous_device_), "reading the current device");
+  check(cudaSetDevice(device_), "selecting the device");
+}
+
+Queue::~Queue() {
+  if (previous_device_ != device_) cudaSetDevice(previous_device_);
+}
+
+void Queue::launch(const void* kernel, Shape shape, const void* params, bool early) const {
+  if (knob("CARVE", 1) != 0) check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, early ? 100 : -1), "carve");  // KNOB
+  else check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, -1), "carve");  // KNOB
+  if (shape.shared_bytes > kDefaultSharedBytes) {
+    // Always the most, so that calls from other threads cannot lower it under this launch.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+          "reserving shared memory");
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim.x = static_cast<unsigned>(blocks(shape.blocks));
+  config.gridDim.y = config.gridDim.z = 1;
+  config.blockDim.x = static_cast<unsigned>(shape.threads);
+  config.blockDim.y = config.blockDim.z = 1;
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = stream_;
+  config.attrs = &overlap;
+  config.numAttrs = early ? 1 : 0;
+  void* argument = const_cast<void*>(params);
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
+}
+
+}  // namespace octomoe::cuda

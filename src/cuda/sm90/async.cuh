@@ -1,0 +1,103 @@
+// Hopper's asynchronous instructions: barriers in shared memory, copies and wgmma.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "cuda/copy.cuh"
+#include "cuda/sm90/wgmma_shapes.cuh"
+
+namespace octomoe::cuda::sm90 {
+
+/// An mbarrier. It completes a phase each time its count of arrivals, and any bytes, have come.
+struct Barrier {
+  std::uint64_t state;
+
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  /// Arrives when this thread's copy_16 and copy_4 so far have landed.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+  /// Waits for the phase of this parity. Parity 1 passes at once on a fresh barrier.
+  __device__ __forceinline__ void wait(unsigned parity) {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+/// A position in a ring of `kSize` buffers.
+template <unsigned kSize>
+struct Ring {
+  unsigned count = 0;
+
+  __device__ __forceinline__ unsigned index() const { return count % kSize; }
+  /// The parity to wait for until this buffer has been filled.
+  __device__ __forceinline__ unsigned filled() const { return count / kSize % 2; }
+  /// The parity to wait for until its previous contents have been used.
+  __device__ __forceinline__ unsigned emptied() const { return filled() ^ 1; }
+  __device__ __forceinline__ void advance() { ++count; }
+};
+
+/// The L2 policy for data that is, or is not, going to be read again.
+__device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
+  std::uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, int col, int row,
+                                         int expert, Barrier& landed, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(col), "r"(row), "r"(expert), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
+}
+
+/// Orders ordinary accesses to shared memory before those of wgmma and TMA.
+__device__ __forceinline__ void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Describes rows of 128 bytes with the 128-byte swizzle, in sets of 8 that are `set_bytes` apart.
+__device__ __forceinline__ uint2 descriptor(std::uint32_t address, int set_bytes = 1024) {
+  return make_uint2((address >> 4) + (1U << 16), set_bytes >> 4 | 1U << 30);
+}
+
+__device__ __forceinline__ void begin_multiplies() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void finish_multiplies() {
+  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+/// Keeps the compiler from moving a use of `values` across the asynchronous statements round it.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+}  // namespace octomoe::cuda::sm90

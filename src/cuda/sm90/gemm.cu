@@ -1,0 +1,109 @@
+// Both GEMMs of the layer in one persistent, warp-specialised kernel, on FP8 wgmma.
+//
+//   gate/up  h[r, :] = quantise(act(x[token of r] * gate[e]^T, x[token of r] * up[e]^T))
+//   down     partials[slot of r, :] = h[r] * down[e]^T            for the sorted rows r of expert e
+//
+// A tile is up to 128 rows of one expert times 256 weight rows: 128 each of gate and up, or 256 of
+// down. Sums move to FP32 every 128 columns, where the scales change. The tile's form follows from
+// its own row count, so an expert's remainder costs little.
+//
+// warp 0       claims and describes items    scheduler.cuh
+// warp 1       publishes finished items      scheduler.cuh
+// warps 2-3    load                          loader.cuh
+// warps 4-11   multiply                      wide_tile.cuh, narrow_tile.cuh, epilogue.cuh
+#include "cuda/dependency.cuh"
+#include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/loader.cuh"
+#include "cuda/sm90/narrow_tile.cuh"
+#include "cuda/sm90/scheduler.cuh"
+#include "cuda/sm90/wide_tile.cuh"
+
+namespace octomoe::cuda::sm90 {
+namespace {
+
+constexpr int kThreads = 3 * kGroupThreads;
+constexpr int kHelperRegisters = 40;
+constexpr int kMathRegisters = 232;
+
+/// Tells the compiler that all lanes hold `value`, so that it can live in a uniform register.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+template <class Tile>
+__device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& shared, const Item& item,
+                                              int warp, Ring<kStages>& stages) {
+  const int steps = uniform(item.steps);
+  const int output_tiles = uniform(item.output_tiles);
+  const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
+  for (int output_tile = 0; output_tile < output_tiles; ++output_tile) {
+    Tile tile(warp, phase);
+    stages.count = uniform(stages.count);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, stages.advance()) {
+      const unsigned stage = stages.index();
+      shared.stage_full[stage].wait(stages.filled());
+      tile.add_step(shared.stages[stage], shared.row_scales[stage],
+                    item.weight_scales[output_tile * steps + step], [&] {
+                      __syncwarp();
+                      if (lane_index() == 0) shared.stage_empty[stage].arrive();
+                    });
+    }
+    if (params.schedule.flags & 8) continue;  // KNOB
+    finish_tile(params, shared, item, item.first_output + output_tile * kTileOutputs, tile);
+  }
+}
+
+__device__ __forceinline__ void multiply_items(const GemmParams& params, Shared& shared, int warp) {
+  Ring<kStages> stages;
+  for (Ring<kItems> items;; items.advance()) {
+    shared.item_ready[items.index()].wait(items.filled());
+    const Item& item = shared.items[items.index()];
+    const int rows = uniform(item.phase == Phase::stop ? 0 : item.rows);
+    if (rows > 64) {
+      multiply_item<WideTile>(params, shared, item, warp, stages);
+    } else if (rows > 32) {
+      multiply_item<NarrowTile<64>>(params, shared, item, warp, stages);
+    } else if (rows > 16) {
+      multiply_item<NarrowTile<32>>(params, shared, item, warp, stages);
+    } else if (rows > 0) {
+      multiply_item<NarrowTile<16>>(params, shared, item, warp, stages);
+    }
+    __syncwarp();
+    if (lane_index() == 0) shared.item_done[items.index()].arrive();
+    if (rows == 0) return;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    gemm_kernel(const __grid_constant__ GemmParams params) {
+  extern __shared__ __align__(1024) std::uint8_t memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int warp = warp_index();
+  if (threadIdx.x == 0) shared.init_barriers();
+  if (warp == 1 && lane_index() < 3) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&params.operands[lane_index()].map) : "memory");
+  }
+  __syncthreads();
+  take_turn();
+
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kHelperRegisters));
+    if (warp == 0) {
+      schedule_items(params, shared);
+    } else if (warp >= 2) {
+      load_items(params, shared, threadIdx.x - 2 * kWarp);
+    } else if (lane_index() == 0) {
+      publish_items(params, shared);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
+    multiply_items(params, shared, warp - 4);
+  }
+}
+
+}  // namespace
+
+void gemm(const Queue& queue, const GemmParams& params) {
+  queue.launch(gemm_kernel, {queue.sms(), kThreads, sizeof(Shared)}, params);
+}
+
+}  // namespace octomoe::cuda::sm90

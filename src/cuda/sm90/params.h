@@ -1,0 +1,107 @@
+// What the three kernels of the wgmma pipeline hand to each other.
+//
+//   prepare  quantises x, sorts the slots by expert, and cuts each expert's rows into tiles
+//   gemm     gate/up, activation, requantisation and down, for every tile
+//   combine  adds each token's partial results in the order of its ids
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstdint>
+
+#include "core/batch.h"
+#include "core/layer.h"
+#include "cuda/runtime.h"
+
+namespace octomoe::cuda::sm90 {
+
+inline constexpr int kTileRows = 128;     ///< Sorted rows in a tile, at most.
+inline constexpr int kHalfOutputs = 128;  ///< Weight rows in each half of a tile.
+inline constexpr int kTileOutputs = 2 * kHalfOutputs;
+inline constexpr int kStepCols = core::kActivationBlock;
+
+/// Block scales must be constant over this many weight rows.
+inline constexpr int kScaleRows = 64;
+
+/// The most steps in one work item, all of whose weight scales sit in shared memory.
+inline constexpr int kMaxItemSteps = 256;
+
+/// Within each 32 columns of a partial result, column 8j + g is stored at 4g + j. That is the
+/// order in which both forms of tile hold them, so both store straight from registers.
+inline constexpr int kPartialRun = 32;
+
+struct alignas(8) SortedRow {
+  int slot;
+  float weight;
+};
+
+/// One entry for each row tile. It describes the tile's whole expert.
+struct alignas(16) TileOwner {
+  int expert;
+  int first_row;
+  int rows;
+  int first_tile;
+};
+
+struct Counters {
+  int tiles;
+  int next_ticket;
+};
+
+/// FP8 rows, padded with zeros to whole steps, with an FP32 scale for each row and step.
+struct Fp8Rows {
+  std::uint8_t* codes;
+  std::int64_t stride;
+  float* scales;
+  std::int64_t scale_row_stride;
+  std::int64_t scale_step_stride;
+};
+
+struct Buffers {
+  Counters* counters;
+  TileOwner* tiles;
+  int* gate_up_done;  ///< For each row tile, how many of its gate/up items have been published.
+  SortedRow* rows;
+  Fp8Rows x;                ///< By token.
+  Fp8Rows h;                ///< By sorted row.
+  std::uint16_t* partials;  ///< BF16 [slots, partial_stride], unweighted; see kPartialRun.
+  int partial_stride;
+};
+
+struct Params {
+  core::Layer layer;
+  core::Batch batch;
+  Buffers buffers;
+};
+
+/// How the GEMMs are cut into items, and in what order those are handed out.
+struct Schedule {
+  int gate_up_items;  ///< For each row tile.
+  int down_items;     ///< For each row tile.
+  int down_span;      ///< The output tiles in one down item.
+  int panel_tiles;    ///< This many row tiles of an expert take each weight tile together.
+  int down_lag;       ///< Down runs this many row tiles behind gate/up; at least panel_tiles.
+  int lookahead;  // KNOB
+  int flags;  // KNOB
+};
+
+/// A weight matrix, as the GEMM kernel reads it.
+struct Operand {
+  CUtensorMap map;  ///< [experts, rows, cols].
+  core::Matrix matrix;
+  core::Divisor steps;
+  bool channel_scales;  ///< One for each row; they apply after the whole sum.
+  bool output_terms;    ///< Whether its outputs have scales or biases of their own.
+};
+
+struct GemmParams : Params {
+  Schedule schedule;
+  std::array<Operand, 3> operands;  ///< Gate, up and down.
+};
+
+void prepare(const Queue& queue, const Params& params, bool stage_x);
+void gemm(const Queue& queue, const GemmParams& params);
+void combine(const Queue& queue, const Params& params);
+
+}  // namespace octomoe::cuda::sm90

@@ -1,0 +1,157 @@
+#include "cuda/sm90/pipeline.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+
+#include "core/arena.h"
+#include "core/backend.h"
+#include "core/checks/argument.h"
+#include "cuda/sm90/params.h"
+
+namespace octomoe::cuda::sm90 {
+namespace {
+
+/// A chunk's rows and partial results take at most this much of the workspace.
+constexpr std::int64_t kChunkBytes = std::int64_t{11} << 28U;
+
+int steps(int cols) { return core::ceil_div(cols, kStepCols); }
+
+Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_k) {
+  const std::int64_t slots = std::int64_t{tokens} * top_k;
+  const std::int64_t tiles = slots / kTileRows + std::min<std::int64_t>(layer.experts(), slots);
+  const std::int64_t x_steps = steps(layer.hidden());
+  const std::int64_t h_steps = steps(layer.intermediate());
+  const int partial_stride = core::round_up(layer.hidden(), kTileOutputs);
+  return {.counters = arena.take<Counters>(1),
+          .tiles = arena.take<TileOwner>(tiles),
+          .gate_up_done = arena.take<int>(tiles),
+          .rows = arena.take<SortedRow>(slots),
+          .x = {.codes = arena.take<std::uint8_t>(tokens * x_steps * kStepCols),
+                .stride = x_steps * kStepCols,
+                .scales = arena.take<float>(tokens * x_steps),
+                .scale_row_stride = x_steps,
+                .scale_step_stride = 1},
+          .h = {.codes = arena.take<std::uint8_t>(slots * h_steps * kStepCols),
+                .stride = h_steps * kStepCols,
+                .scales = arena.take<float>(slots * h_steps),
+                .scale_row_stride = 1,
+                .scale_step_stride = slots},
+          .partials = arena.take<std::uint16_t>(slots * partial_stride),
+          .partial_stride = partial_stride};
+}
+
+/// A box is one step of one half of a tile. What lies past the matrix's edge reads as zero.
+CUtensorMap weight_map(const core::Matrix& matrix, int experts) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "looking up cuTensorMapEncodeTiled");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const auto wide = [](std::int64_t value) { return static_cast<cuuint64_t>(value); };
+  const std::array sizes = {wide(matrix.cols), wide(matrix.rows), wide(experts)};
+  const std::array strides = {wide(matrix.row_stride_bytes), wide(matrix.expert_stride_bytes)};
+  const std::array<cuuint32_t, 3> box = {kStepCols, kHalfOutputs, 1};
+  const std::array<cuuint32_t, 3> element_strides = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::uint8_t*>(matrix.data),
+             sizes.data(), strides.data(), box.data(), element_strides.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             static_cast<CUtensorMapL2promotion>(knob("PROMO", 3)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw DeviceError(core::join("CUDA failed while describing the weights to TMA: error ",
+                                 static_cast<int>(status), "."));
+  }
+  return map;
+}
+
+bool has_channel_scales(const core::Matrix& matrix) {
+  return matrix.scales.block_cols == core::kWholeAxis &&
+         !matrix.scales.constant_over_rows(kScaleRows);
+}
+
+bool has_output_terms(const core::Matrix& matrix) {
+  return has_channel_scales(matrix) || matrix.bias;
+}
+
+Operand make_operand(const core::Matrix& matrix, int experts) {
+  return {weight_map(matrix, experts), matrix, steps(matrix.cols), has_channel_scales(matrix),
+          has_output_terms(matrix)};
+}
+
+Schedule make_schedule(const core::Layer& layer, int sms) {
+  const int features = layer.activation.gated ? kHalfOutputs : kTileOutputs;
+  const int gate_up_items = core::ceil_div(layer.intermediate(), features);
+  const int down_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
+  // An item holds one tile's output terms. Without them, short tiles share an item, so that
+  // scheduling the next one hides behind it.
+  const int span = has_output_terms(layer.down)
+                       ? 1
+                       : core::ceil_div(knob("SPAN", 8), steps(layer.intermediate()));
+  const int panel = knob("PANEL", 8);
+  return {.gate_up_items = gate_up_items,
+          .down_items = core::ceil_div(down_tiles, span),
+          .down_span = span,
+          .panel_tiles = panel,
+          .down_lag = panel + core::ceil_div(sms * knob("LAG", 5) / 4, gate_up_items),
+          .lookahead = knob("LOOK", 8),
+          .flags = knob("FLAGS", 0)};
+}
+
+/// Whether the caller's x is already what the GEMM reads.
+bool is_ready(const core::Rows& x, int hidden) {
+  return x.values.dtype == DType::fp8 && x.values.is_aligned(16) && hidden % kStepCols == 0 &&
+         x.scales.dtype == DType::fp32;
+}
+
+}  // namespace
+
+const char* obstacle(const core::Layer& layer) {
+  for (const core::Matrix* matrix : {&layer.gate, &layer.up, &layer.down}) {
+    if (!matrix->is_aligned(16)) return "wgmma needs weight rows that start at multiples of 16 bytes";
+    if (!matrix->scales.constant_over_cols(kStepCols) ||
+        !(matrix->scales.constant_over_rows(kScaleRows) || has_channel_scales(*matrix))) {
+      return "wgmma needs scale blocks with edges at multiples of 64 rows and 128 columns";
+    }
+    if (steps(matrix->cols) > kMaxItemSteps) return "wgmma takes sizes of up to 32768";
+  }
+  return nullptr;
+}
+
+int max_chunk_tokens(const core::Layer& layer, int top_k) {
+  constexpr std::int64_t kStepBytes = kStepCols + sizeof(float);
+  const std::int64_t slot_bytes = steps(layer.intermediate()) * kStepBytes +
+                                  core::round_up(layer.hidden(), kTileOutputs) * std::int64_t{2};
+  const std::int64_t token_bytes = steps(layer.hidden()) * kStepBytes + top_k * slot_bytes;
+  return std::min(static_cast<int>(kChunkBytes / token_bytes), core::kMaxChunkSlots / top_k);
+}
+
+std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
+  core::Arena arena;
+  carve(arena, layer, tokens, top_k);
+  return arena.used_bytes();
+}
+
+void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
+         std::byte* workspace) {
+  core::Arena arena(workspace);
+  GemmParams params{{layer, batch, carve(arena, layer, batch.tokens, batch.top_k)},
+                    make_schedule(layer, queue.sms()),
+                    {make_operand(layer.gate, layer.experts()), make_operand(layer.up, layer.experts()),
+                     make_operand(layer.down, layer.experts())}};
+  const core::Rows& x = batch.x;
+  const bool ready = is_ready(x, layer.hidden());
+  if (ready) {
+    params.buffers.x = {static_cast<std::uint8_t*>(x.values.data), x.values.row_stride,
+                        static_cast<float*>(x.scales.data), x.scales.row_stride,
+                        x.scales.col_stride};
+  }
+  prepare(queue, params, !ready);
+  gemm(queue, params);
+  combine(queue, params);
+}
+
+}  // namespace octomoe::cuda::sm90

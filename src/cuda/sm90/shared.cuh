@@ -1,0 +1,99 @@
+// The GEMM kernel's shared memory: a ring of stages, a ring of work items, and their barriers.
+#pragma once
+
+#include <cstdint>
+
+#include "core/activation.h"
+#include "cuda/sm90/async.cuh"
+#include "cuda/sm90/params.h"
+#include "cuda/warp.cuh"
+
+namespace octomoe::cuda::sm90 {
+
+inline constexpr int kStages = 4;
+inline constexpr int kItems = 3;  ///< One being multiplied, one loaded and one scheduled.
+
+inline constexpr int kGroupThreads = 128;  ///< A warpgroup.
+inline constexpr int kMathWarps = 8;
+inline constexpr int kLoaderThreads = 2 * kWarp;
+
+/// A narrow tile's activations are transposed through shared memory this many rows at a time.
+inline constexpr int kTransposeRows = 16;
+
+enum class Phase : int { gate_up, down, stop };
+
+/// One row tile times one or more tiles of weights.
+struct alignas(16) Item {
+  /// For each step of each output tile, the scale of each kScaleRows weight rows.
+  float weight_scales[kMaxItemSteps][kTileOutputs / kScaleRows];
+  float2 output_terms[kTileOutputs];  ///< Scale and bias; set only with `has_output_terms`.
+  int source_row[kTileRows];          ///< A token for gate/up, a sorted row for down.
+  union {
+    float routing_weight[kTileRows];  ///< For gate/up.
+    int slot[kTileRows];              ///< For down.
+  };
+  Phase phase;
+  int expert;
+  int row_tile;
+  int first_row;  ///< Among the sorted rows.
+  int rows;
+  int first_output;  ///< The first weight row.
+  int output_tiles;
+  int steps;  ///< Of each output tile.
+  bool has_output_terms;
+  bool weights_read_once;
+  core::ExpertActivation activation;
+};
+
+/// One step of both operands, as rows of 128 bytes with the 128-byte swizzle.
+struct alignas(1024) Stage {
+  std::uint8_t weights[2][kHalfOutputs * kStepCols];
+  std::uint8_t rows[kTileRows * kStepCols];
+};
+
+struct Shared {
+  Stage stages[kStages];
+  float row_scales[kStages][kTileRows];
+  /// The padding spreads a fragment's columns over the banks.
+  float transposed[kTransposeRows][kHalfOutputs + 4];
+  Item items[kItems];
+
+  Barrier stage_full[kStages];   ///< The stage and its row scales have landed.
+  Barrier stage_empty[kStages];  ///< Every math warp has read them.
+  Barrier item_ready[kItems];    ///< The item is described, and its input rows exist.
+  Barrier item_done[kItems];     ///< Every math warp has stored its results.
+  Barrier item_free[kItems];     ///< Nobody reads the item any more.
+  Barrier item_wanted;           ///< The loader is near the end of its item.
+
+  __device__ void init_barriers() {
+    for (int i = 0; i < kStages; ++i) {
+      stage_full[i].init(kLoaderThreads + 1);
+      stage_empty[i].init(kMathWarps);
+    }
+    for (int i = 0; i < kItems; ++i) {
+      item_ready[i].init(kWarp);
+      item_done[i].init(kMathWarps);
+      item_free[i].init(1);
+    }
+    item_wanted.init(1);
+    fence_async_proxy();
+  }
+};
+
+static_assert(sizeof(Shared) <= 227 << 10);
+
+__device__ __forceinline__ const Operand& half_operand(const GemmParams& params, Phase phase, int half) {
+  return params.operands[phase == Phase::down ? 2 : half];
+}
+
+/// The first weight row of half `half` of an output tile.
+__device__ __forceinline__ int half_row(bool paired, int first_output, int half) {
+  return paired ? first_output : first_output + half * kHalfOutputs;
+}
+
+/// Whether an item's two halves are the same rows of gate and up, not consecutive rows of one matrix.
+__device__ __forceinline__ bool is_paired(const Params& params, Phase phase) {
+  return phase == Phase::gate_up && params.layer.activation.gated;
+}
+
+}  // namespace octomoe::cuda::sm90
