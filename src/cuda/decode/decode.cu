@@ -5,15 +5,19 @@
 #include <utility>
 
 #include "core/arena.h"
-#include "cuda/decode/gemms.cuh"
+#include "cuda/decode/down.cuh"
+#include "cuda/decode/gate_up.cuh"
 #include "cuda/dependency.cuh"
 #include "cuda/octet.cuh"
 
 namespace octomoe::cuda::decode {
 namespace {
 
-/// The entries that a block has room for.
+/// The entries that a block of down has room for.
 constexpr int kMaxEntries = kMaxSlots;
+
+/// More than any GPU has multiprocessors.
+constexpr int kMaxBlocks = 256;
 
 struct Staging {
   core::Rows source;
@@ -60,12 +64,14 @@ struct Buffers {
   int h_stride;
   std::uint16_t* x;
   std::uint16_t* h;
+  Cue* cues;
 
   Buffers(core::Arena& arena, const core::Layer& layer, int tokens, int top_k)
       : x_stride(core::round_up(layer.hidden(), kStepCols)),
         h_stride(core::round_up(layer.intermediate(), kStepCols)),
         x(arena.take<std::uint16_t>(tokens * x_stride)),
-        h(arena.take<std::uint16_t>(tokens * top_k * h_stride)) {}
+        h(arena.take<std::uint16_t>(tokens * top_k * h_stride)),
+        cues(arena.take<Cue>(kMaxBlocks)) {}
 };
 
 int floor_log2(int value) { return std::bit_width<unsigned>(std::max(value, 1)) - 1; }
@@ -74,14 +80,29 @@ int floor_log2(int value) { return std::bit_width<unsigned>(std::max(value, 1)) 
 /// is read once for each of its groups, which cannot cost more than if they were different experts.
 int group_width(const core::Layer& layer, const core::Batch& batch) {
   const int likely = 2 * batch.slots() <= layer.subset.total ? 4 : kMaxGroupSlots;
-  return std::min<int>(std::bit_ceil<unsigned>(batch.tokens), likely);
+  return std::min<int>(std::bit_ceil<unsigned>(batch.tokens), knob("WIDTH", likely));
 }
 
-/// Lays out the shared memory for rounds of `jobs` jobs and `entries` entries, and launches.
+/// The largest team, of at most `most` warps, that shares a job's stages evenly.
+int team_shift(int cols, int most) {
+  const unsigned stages = core::ceil_div(cols, kStageCols);
+  // With many stages, one more for some warps matters little.
+  return std::min(floor_log2(most), std::max(std::countr_zero(stages), floor_log2(stages / 8)));
+}
+
+/// Fills in what both kernels share, lays out the shared memory, and launches.
 template <class Decoder>
-void launch(const Queue& queue, void (*kernel)(Params<Decoder>), Params<Decoder> params, int warps,
-            int jobs, int entries) {
+int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buffers& buffers,
+            int warps, int entries, int beside) {
   const int slots = params.batch.slots();
+  Stream& stream = params.stream;
+  stream.stage_bytes = core::round_up(Decoder::kStageBytes + stream.group_width * kBf16RowBytes, 128);
+  params.h = buffers.h;
+  params.h_stride = buffers.h_stride;
+  params.cues = buffers.cues;
+  params.lead = knob("LEAD", 1);  // KNOB
+  params.flags = knob("DF", 0);  // KNOB
+  params.tag = knob("TAG", 0);  // KNOB
   int used = 0;
   const auto take = [&](std::size_t bytes) {
     return std::exchange(used, used + core::round_up(static_cast<int>(bytes), 16));
@@ -90,53 +111,57 @@ void launch(const Queue& queue, void (*kernel)(Params<Decoder>), Params<Decoder>
                    .expert = take(slots * sizeof(std::int16_t)),
                    .slot_expert = take(slots * sizeof(std::int16_t)),
                    .count = take(sizeof(int)),
-                   .jobs = take(jobs * sizeof(Job)),
                    .weights = take(slots * sizeof(float)),
                    .entries = take(entries * sizeof(Entry)),
                    .rings = core::round_up(used, 128)};
-  const std::size_t ring_bytes = warps * params.stream.depth * params.stream.stage_bytes();
-  const std::size_t scratch_bytes = params.layer.experts() * sizeof(*Groups::latest);
-  queue.launch(kernel,
-               {params.blocks, warps * kWarp, params.layout.rings + std::max(ring_bytes, scratch_bytes)},
-               params);
+  int bytes = params.layout.rings + warps * stream.depth * stream.stage_bytes;
+  if (beside == 0 || beside + bytes > 226 << 10) bytes = std::max(bytes, (113 << 10) + 128);
+  queue.launch(kernel, {params.blocks, warps * kWarp, std::size_t(bytes)}, params);
+  return bytes;
 }
 
 template <class Decoder>
-void launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
+int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
                     const Buffers& buffers, const core::Array& x) {
   const int warps = knob("GW", 8);
   const int width = group_width(layer, batch);
-  const int steps = buffers.x_stride / kStepCols;
-  const int team_shift = floor_log2(std::min({steps, warps & -warps, knob("GS", 8)}));
-  const int tiles = buffers.h_stride / (layer.activation.gated ? kSetRows : kTileRows);
-  const int blocks = queue.blocks(queue.sms() * knob("GB", 2));
-  const int job_entries = width << team_shift;
-  const int round = std::min({knob("GE", 512) / job_entries, warps * kWarp,
-                              core::ceil_div(batch.slots() * tiles, blocks)});
-  const Stream<Decoder> stream{{layer.gate, layer.up}, static_cast<const std::uint16_t*>(x.data),
-                               x.row_stride, batch.top_k, steps, team_shift, width, knob("GD", 2)};
-  launch<Decoder>(queue, gate_up_kernel,
-                  {stream, {}, batch, layer, buffers.h, buffers.h_stride, tiles, blocks, round}, warps,
-                  round, round * job_entries);
+  return launch<Decoder>(queue, gate_up_kernel<Decoder>,
+                  {.stream = {.activations = static_cast<const std::uint16_t*>(x.data),
+                              .activation_stride = x.row_stride,
+                              .slots_per_row = batch.top_k,
+                              .cols = buffers.x_stride,
+                              .team_shift = team_shift(buffers.x_stride, knob("GS", 4)),
+                              .group_width = width,
+                              .depth = knob("GD", 2)},
+                   .tiles = buffers.h_stride / (layer.activation.gated ? kSetRows : kTileRows),
+                   .blocks = std::min(queue.sms(), kMaxBlocks),
+                   .batch = batch,
+                   .layer = layer},
+                  buffers, warps, 2 * warps * width, 0);
 }
 
 template <class Decoder>
 void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-                 const Buffers& buffers) {
+                 const Buffers& buffers, int beside) {
+  const int warps = knob("DW", 8);
   const int tiles = core::ceil_div(layer.hidden(), kTileRows);
-  const int warps = knob("DW", tiles <= queue.sms() && std::is_same_v<Decoder, Fp8Words> ? 16 : 8);
-  const int block_tiles = core::ceil_div(tiles, queue.blocks(queue.sms() * knob("DB", 2)));
-  const int blocks = core::ceil_div(tiles, block_tiles);
-  const int steps = buffers.h_stride / kStepCols;
-  const int team_shift = floor_log2(
-      std::min({steps / knob("DS", 2), warps & -warps, kMaxEntries / (batch.slots() * block_tiles)}));
-  const int tile_entries = batch.slots() << team_shift;
-  const int round = std::min({kMaxEntries / tile_entries, block_tiles, kWarp});
-  const Stream<Decoder> stream{{layer.down, layer.down}, buffers.h, buffers.h_stride, 1, steps,
-                               team_shift, group_width(layer, batch), knob("DD", 2)};
-  launch<Decoder>(queue, down_kernel,
-                  {stream, {}, batch, layer, buffers.h, buffers.h_stride, tiles, blocks, round}, warps,
-                  round * batch.slots(), round * tile_entries);
+  const int blocks = std::min(queue.sms(), kMaxBlocks);
+  const int shift = team_shift(buffers.h_stride, std::min(knob("DS", 4), kMaxEntries / batch.slots()));
+  const int tile_entries = batch.slots() << shift;
+  const int round = std::clamp(knob("DE", 128) / tile_entries, 1, core::ceil_div(tiles, blocks));
+  launch<Decoder>(queue, down_kernel<Decoder>,
+                  {.stream = {.activations = buffers.h,
+                              .activation_stride = buffers.h_stride,
+                              .cols = buffers.h_stride,
+                              .team_shift = shift,
+                              .group_width = group_width(layer, batch),
+                              .depth = knob("DD", 2)},
+                   .tiles = tiles,
+                   .blocks = blocks,
+                   .round = round,
+                   .batch = batch,
+                   .layer = layer},
+                  buffers, warps, round * tile_entries, beside);
 }
 
 bool gate_up_takes_words(const core::Layer& layer) {
@@ -166,20 +191,22 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
     stage(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(), buffers.x_stride, a8});
     x = {buffers.x, buffers.x_stride, 1, DType::bf16};
   }
+  int beside;
   if (gate_up_takes_words(layer)) {
-    launch_gate_up<Fp8Words>(queue, layer, batch, buffers, x);
+    beside = launch_gate_up<Fp8Words>(queue, layer, batch, buffers, x);
   } else {
-    launch_gate_up<Fp8Bytes>(queue, layer, batch, buffers, x);
+    beside = launch_gate_up<Fp8Bytes>(queue, layer, batch, buffers, x);
   }
   if (a8) {
     const core::Rows h{{buffers.h, buffers.h_stride, 1, DType::bf16}, {}};
     stage(queue, {h, buffers.h, batch.slots(), buffers.h_stride, buffers.h_stride, true});
   }
   if (Fp8Words::takes(layer.down, layer.experts())) {
-    launch_down<Fp8Words>(queue, layer, batch, buffers);
+    launch_down<Fp8Words>(queue, layer, batch, buffers, beside);
   } else {
-    launch_down<Fp8Bytes>(queue, layer, batch, buffers);
+    launch_down<Fp8Bytes>(queue, layer, batch, buffers, beside);
   }
 }
 
 }  // namespace octomoe::cuda::decode
+extern "C" __attribute__((visibility("default"))) void get_stamps(void* to) { cudaMemcpyFromSymbol(to, octomoe::cuda::decode::stamps, sizeof(octomoe::cuda::decode::stamps)); }  // KNOB

@@ -1,174 +1,124 @@
-// Weight decoders: how a warp brings two sets of 8 rows through shared memory, 128 columns at a
-// step, and makes them BF16. A decoder is built on the host for the two sets' matrices, and has
+// Weight decoders: how a warp brings two sets of 8 rows through shared memory, a stage of two steps
+// of 128 columns at a time, and makes them BF16. Each lane has its own decoder, which has
 //
-//   kStageBytes                          the shared memory for one step
-//   locate(set, expert, first_row)       where a set is; one thread does this for each job
-//   Fetcher(decoder)                     a lane's state for copying
-//     .start(locations), .fetch(step, stage)
-//   Piece(decoder, stage)                the lane's part of a step, once it has landed
-//     .pair(set, run, index)             two BF16 weights: columns 2 * index and the next of a run
-//     .scale(set)                        what the step's sum is multiplied by
+//   kStageBytes                  the shared memory for one stage
+//   Decoder(matrix)              the first 16 lanes pass the first set's, the rest the second's
+//   start(expert, first_row)     begins the lane's set
+//   fetch(col, stage)            starts copying a stage
+//   Step(decoder, stage, step)   the lane's part of a step, once it has landed
+//     .pair(set, run, index)     two BF16 weights: columns 2 * index and the next of a run
+//     .scale(set)                what the step's sum is multiplied by
 //
 // Each quad takes one row of each set, and each of its lanes two runs of 16 columns, 64 apart.
 // Past the last column, a decoder may give any finite weights. Past the last row, anything.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include "core/layer.h"
 #include "cuda/copy.cuh"
-#include "cuda/octet.cuh"
 #include "cuda/warp.cuh"
 
 namespace octomoe::cuda::decode {
 
 inline constexpr int kStepCols = 128;
-inline constexpr int kRunCols = 16;
+inline constexpr int kStageSteps = 2;
+inline constexpr int kStageCols = kStageSteps * kStepCols;
 inline constexpr int kSetRows = 8;
 
-/// A step of a BF16 row in shared memory. The padding spreads neighbouring rows over the banks.
-inline constexpr int kBf16RowBytes = 2 * kStepCols + 16;
+/// A stage of a BF16 row in shared memory. The padding spreads neighbouring rows over the banks.
+inline constexpr int kBf16RowBytes = 2 * kStageCols + 16;
+
+/// The set that this lane fetches.
+__device__ __forceinline__ int own_set() { return lane_index() / 16; }
 
 /// The lane's two runs of a step of a BF16 row.
-__device__ __forceinline__ void read_bf16_runs(const std::uint8_t* row, std::uint32_t (&pairs)[2][8]) {
+struct Bf16Runs {
+  alignas(16) std::uint32_t pairs[2][8];
+
+  __device__ __forceinline__ void read(const std::uint8_t* row, int step) {
+    const uint4* words = reinterpret_cast<const uint4*>(row) + step * 16 + 2 * lane_in_quad();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    reinterpret_cast<uint4*>(pairs)[i] =
-        reinterpret_cast<const uint4*>(row)[i / 2 * 8 + 2 * lane_in_quad() + i % 2];
+    for (int i = 0; i < 4; ++i) reinterpret_cast<uint4*>(pairs)[i] = words[i / 2 * 8 + i % 2];
   }
-}
+};
 
 /// FP8 in aligned 16-byte words, with one scale for each row and step.
+/// Sixteen lanes copy a row of codes, and each lane one scale.
 class Fp8Words {
-  static constexpr int kCodeBytes = 2 * kSetRows * kStepCols;
+  static constexpr int kCodeBytes = 2 * kSetRows * kStageCols;
 
   /// A scale narrower than a copy comes with the bytes before it in its word.
-  struct StagedScale {
+  struct alignas(8) StagedScale {
     std::uint32_t word;
-    std::uint32_t skipped_bits;
+    std::uint32_t shift;  ///< The bits before it.
   };
 
-  struct Set {
-    core::Matrix matrix;
-    int scale_bytes;
-    int scale_row_bytes;
-    int scale_col_bytes;
-    int block_shift;  ///< From a step to its column of scales.
-    int scale_shift;  ///< From a scale's bits to FP32's.
-    unsigned least_scale_bits;
-
-    explicit Set(const core::Matrix& of) : matrix(of), scale_bytes(core::size_bytes(of.scales.dtype)) {
-      const core::Scales& scales = matrix.scales;
-      const std::int64_t row_stride = scales.block_rows == 1 ? scales.row_step * scales.row_stride : 0;
-      scale_row_bytes = static_cast<int>(row_stride * scale_bytes);
-      scale_col_bytes = static_cast<int>(scales.col_stride * scale_bytes);
-      block_shift = std::countr_zero<unsigned>(scales.block_cols / kStepCols);
-      scale_shift = scales.dtype == DType::e8m0 ? 23 : 32 - 8 * scale_bytes;
-      least_scale_bits = scales.dtype == DType::e8m0 ? std::bit_cast<unsigned>(0x1p-127F) : 0;
-    }
-  };
-
-  /// Odd rows swap their halves, so that neighbouring quads read different banks.
-  __device__ static int word_offset(int row, int word) {
-    return row * kStepCols + (word ^ row % 2 * 4) * 16;
+  /// Odd rows swap the halves of each step, so that neighbouring quads read different banks.
+  __device__ static int word_offset(int set, int row, int word) {
+    return (set * kSetRows + row) * kStageCols + (word ^ row % 2 * 4) * 16;
   }
-
-  Set sets_[2];
 
  public:
-  static constexpr int kStageBytes = kCodeBytes + 2 * kSetRows * sizeof(StagedScale);
+  static constexpr int kStageBytes = kCodeBytes + kWarp * sizeof(StagedScale);
 
   static bool takes(const core::Matrix& matrix, int experts) {
+    const auto is_near = [](std::int64_t bytes) { return bytes >> 31 == 0; };
     const core::Scales& scales = matrix.scales;
-    const bool fits_locations =
-        (matrix.row(experts - 1, matrix.rows) - matrix.data) >> 36 == 0 &&
-        scales.index(experts - 1, matrix.rows - 1, matrix.cols - 1) >> 29 == 0;
-    return matrix.is_aligned(16) && matrix.cols % kRunCols == 0 && matrix.rows % kSetRows == 0 &&
-           (scales.block_rows == 1 || scales.constant_over_rows(kSetRows)) &&
-           scales.constant_over_cols(kStepCols) && scales.first_col == 0 &&
-           std::has_single_bit<unsigned>(scales.block_cols) && fits_locations;
+    return matrix.is_aligned(16) && matrix.cols % 16 == 0 && matrix.rows % kSetRows == 0 &&
+           scales.constant_over_cols(kStepCols) && is_near(matrix.row_stride_bytes) &&
+           is_near(scales.index(experts - 1, matrix.rows - 1, matrix.cols - 1));
   }
 
-  Fp8Words(const core::Matrix& first, const core::Matrix& second) : sets_{Set(first), Set(second)} {}
+  __device__ __forceinline__ explicit Fp8Words(const core::Matrix& matrix)
+      : matrix_codes_(matrix.data + lane_index() % 16 * 16),
+        expert_stride_bytes_(matrix.expert_stride_bytes),
+        row_stride_bytes_(static_cast<unsigned>(matrix.row_stride_bytes)),
+        last_set_(matrix.rows - kSetRows),
+        cols_(matrix.cols),
+        scales_(matrix.scales),
+        scale_bytes_(core::size_bytes(matrix.scales.dtype)) {}
 
-  __device__ __forceinline__ uint2 locate(int set, int expert, int first_row) const {
-    const core::Matrix& matrix = sets_[set].matrix;
-    const int row = min(first_row, matrix.rows - kSetRows);
-    return make_uint2((matrix.row(expert, row) - matrix.data) >> 4,
-                      matrix.scales.row_index(expert, row) * sets_[set].scale_bytes);
+  __device__ __forceinline__ void start(int expert, int first_row) {
+    const unsigned row = min(first_row, last_set_);
+    codes_ = matrix_codes_ + static_cast<unsigned>(expert) * expert_stride_bytes_ +
+             std::uint64_t{row} * row_stride_bytes_;
+    scale_index_ = static_cast<unsigned>(scales_.row_index(expert, row + lane_index() % kSetRows));
   }
 
-  /// The first 16 lanes take the first set and the rest the second: eight lanes to a row of codes,
-  /// and one to a row's scale.
-  class Fetcher {
-   public:
-    __device__ __forceinline__ explicit Fetcher(const Fp8Words& decoder) {
-      const int lane = lane_index();
-      const Set& set = decoder.sets_[lane / 16];
-      const int row = lane / 8 % 2;
-      const int word = lane % 8;
-      lane_codes_ = set.matrix.data + row * set.matrix.row_stride_bytes + word * 16;
-      two_rows_bytes_ = 2 * set.matrix.row_stride_bytes;
-      lane_cols_ = set.matrix.cols - word * 16;
-      code_target_ = word_offset(lane / 16 * kSetRows + row, word);
-      lane_scales_ = static_cast<const char*>(set.matrix.scales.data) + word * set.scale_row_bytes;
-      scale_bytes_ = set.scale_bytes;
-      scale_col_bytes_ = set.scale_col_bytes;
-      block_shift_ = set.block_shift;
-      scale_target_ = row == 0 ? kCodeBytes + (2 * word + lane / 16) * sizeof(StagedScale) : 0;
-    }
-
-    __device__ __forceinline__ void start(const uint2 (&locations)[2]) {
-      location_ = locations[lane_index() / 16];
-    }
-
-    __device__ __forceinline__ void fetch(int step, std::uint8_t* stage) const {
-      const std::uint32_t target = shared_address(stage);
-      const std::uint8_t* codes = lane_codes_ + std::uint64_t{location_.x + step * 8} * 16;
-      if (step * kStepCols < lane_cols_) {
+  __device__ __forceinline__ void fetch(int col, std::uint8_t* stage) const {
+    const std::uint32_t target = shared_address(stage);
+    const int word = lane_index() % 16;
+    if (col + word * 16 < cols_) {
+      const std::uint64_t policy = read_once_policy();
 #pragma unroll
-        for (int i = 0; i < kSetRows / 2; ++i, codes += two_rows_bytes_) {
-          copy_16(target + code_target_ + i * 2 * kStepCols, codes);
-        }
-      }
-      if (scale_target_ != 0) {
-        const char* scale = lane_scales_ + (location_.y + (step >> block_shift_) * scale_col_bytes_);
-        const unsigned skipped = reinterpret_cast<std::uintptr_t>(scale) % 4;
-        copy_4(target + scale_target_, scale - skipped, skipped + scale_bytes_);
-        reinterpret_cast<StagedScale*>(stage + scale_target_)->skipped_bits = 8 * skipped;
+      for (unsigned row = 0; row < kSetRows; ++row) {
+        copy_16(target + word_offset(own_set(), row, word),
+                codes_ + col + std::uint64_t{row} * row_stride_bytes_, policy);
       }
     }
+    const int block = scales_.col_block(min(col + word / kSetRows * kStepCols, cols_ - 1));
+    const unsigned index = scale_index_ + block * static_cast<unsigned>(scales_.col_stride);
+    const auto address = reinterpret_cast<std::uintptr_t>(scales_.data) +
+                         std::uint64_t{index} * scale_bytes_;
+    const unsigned bytes = address % 4 + scale_bytes_;
+    StagedScale* staged = reinterpret_cast<StagedScale*>(stage + kCodeBytes) + lane_index();
+    copy_4(shared_address(staged), reinterpret_cast<const void*>(address & ~std::uintptr_t{3}), bytes);
+    staged->shift = 8 * (address % 4);
+  }
 
-   private:
-    const std::uint8_t* lane_codes_;
-    const char* lane_scales_;
-    std::int64_t two_rows_bytes_;
-    uint2 location_{};
-    int lane_cols_;
-    int code_target_;
-    int scale_target_;
-    int scale_bytes_;
-    int scale_col_bytes_;
-    int block_shift_;
-  };
-
-  class Piece {
+  class Step {
    public:
-    __device__ __forceinline__ Piece(const Fp8Words& decoder, const std::uint8_t* stage) {
-      const uint4 staged = reinterpret_cast<const uint4*>(stage + kCodeBytes)[quad_index()];
+    __device__ __forceinline__ Step(const Fp8Words& decoder, const std::uint8_t* stage, int step) {
+      const float scale = decoder.own_scale(stage);
 #pragma unroll
       for (int set = 0; set < 2; ++set) {
 #pragma unroll
         for (int run = 0; run < 2; ++run) {
           *reinterpret_cast<uint4*>(words_[set][run]) = *reinterpret_cast<const uint4*>(
-              stage + set * kSetRows * kStepCols + word_offset(quad_index(), run * 4 + lane_in_quad()));
+              stage + step * kStepCols + word_offset(set, quad_index(), run * 4 + lane_in_quad()));
         }
-        const Set& of = decoder.sets_[set];
-        const std::uint32_t bits = set == 0 ? staged.x >> staged.y : staged.z >> staged.w;
-        const float shifted = __uint_as_float(max(bits << of.scale_shift, of.least_scale_bits));
-        const float half = core::fp16_to_float(static_cast<std::uint16_t>(bits));
-        scales_[set] = of.matrix.scales.dtype == DType::fp16 ? half : shifted;
+        scales_[set] = __shfl_sync(kAllLanes, scale, set * 16 + step * kSetRows + quad_index());
       }
     }
 
@@ -179,6 +129,10 @@ class Fp8Words {
       asm("prmt.b32 %0, %1, 0, %2;"
           : "=r"(bits)
           : "r"(words_[set][run][index / 2]), "r"(index % 2 == 0 ? 0x9180 : 0xB3A2));
+#ifdef FAKE_CVT  // KNOB
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(static_cast<unsigned short>(words_[set][run][index / 2] >> index % 2 * 16)));  // KNOB
+      return bits;  // KNOB
+#endif  // KNOB
       asm("mul.bf16x2 %0, %1, %2;" : "=r"(bits) : "r"(bits << 4 & 0x87F087F0U), "r"(0x7B807B80));
       return bits;
     }
@@ -189,58 +143,71 @@ class Fp8Words {
     alignas(16) std::uint32_t words_[2][2][4];
     float scales_[2];
   };
+
+ private:
+  /// The scale that this lane copied, without a branch on its type.
+  __device__ __forceinline__ float own_scale(const std::uint8_t* stage) const {
+    const StagedScale staged = reinterpret_cast<const StagedScale*>(stage + kCodeBytes)[lane_index()];
+    const std::uint32_t bits = staged.word >> staged.shift;
+    const bool e8m0 = scale_bytes_ == 1;
+    const std::uint32_t moved = bits << (e8m0 ? 23 : 32 - 8 * scale_bytes_);
+    const float half = core::fp16_to_float(static_cast<std::uint16_t>(bits));
+    const float value = __uint_as_float(max(moved, e8m0 ? __float_as_uint(0x1p-127F) : 0U));
+    return scales_.dtype == DType::fp16 ? half : value;
+  }
+
+  const std::uint8_t* matrix_codes_;
+  std::uint64_t expert_stride_bytes_;
+  unsigned row_stride_bytes_;
+  int last_set_;
+  int cols_;
+  core::Scales scales_;
+  unsigned scale_bytes_;
+  const std::uint8_t* codes_ = nullptr;
+  unsigned scale_index_ = 0;
 };
 
 /// FP8 at any alignment, with any scale blocks. Each weight is scaled, then rounded to BF16.
+/// Two lanes convert each row.
 class Fp8Bytes {
-  core::Matrix matrices_[2];
-
  public:
   static constexpr int kStageBytes = 2 * kSetRows * kBf16RowBytes;
 
-  Fp8Bytes(const core::Matrix& first, const core::Matrix& second) : matrices_{first, second} {}
+  __device__ explicit Fp8Bytes(const core::Matrix& matrix) : matrix_(matrix) {}
 
-  __device__ uint2 locate(int, int expert, int first_row) const { return make_uint2(expert, first_row); }
+  __device__ void start(int expert, int first_row) {
+    expert_ = expert;
+    row_ = min(first_row + lane_index() / 2 % kSetRows, matrix_.rows - 1);
+  }
 
-  /// Four lanes take each row, and the two sets follow each other.
-  class Fetcher {
-   public:
-    __device__ explicit Fetcher(const Fp8Bytes& decoder) : decoder_(decoder) {}
-
-    __device__ void start(const uint2 (&locations)[2]) { locations_ = locations; }
-
-    __device__ __forceinline__ void fetch(int step, std::uint8_t* stage) const {
-#pragma unroll 1
-      for (int set = 0; set < 2; ++set) {
-        const core::Matrix& matrix = decoder_.matrices_[set];
-        const int expert = locations_[set].x;
-        const int row = min(static_cast<int>(locations_[set].y) + quad_index(), matrix.rows - 1);
-        auto* values = reinterpret_cast<std::uint16_t*>(stage + (set * kSetRows + quad_index()) * kBf16RowBytes);
+  __device__ __forceinline__ void fetch(int col, std::uint8_t* stage) const {
+    auto* values = reinterpret_cast<std::uint16_t*>(stage + lane_index() / 2 * kBf16RowBytes);
 #pragma unroll 2
-        for (int i = lane_in_quad(); i < kStepCols; i += 4) {
-          const int col = step * kStepCols + i;
-          values[i] = core::float_to_bf16(col < matrix.cols ? matrix.value(expert, row, col) : 0.0F);
-        }
-      }
+    for (int i = lane_index() % 2; i < kStageCols; i += 2) {
+      const float value = col + i < matrix_.cols ? matrix_.value(expert_, row_, col + i) : 0.0F;
+      values[i] = core::float_to_bf16(value);
     }
+  }
 
-   private:
-    const Fp8Bytes& decoder_;
-    const uint2* locations_ = nullptr;
-  };
-
-  class Piece {
+  class Step {
    public:
-    __device__ __forceinline__ Piece(const Fp8Bytes&, const std::uint8_t* stage) {
-      read_bf16_runs(stage + quad_index() * kBf16RowBytes, pairs_[0]);
-      read_bf16_runs(stage + (kSetRows + quad_index()) * kBf16RowBytes, pairs_[1]);
+    __device__ __forceinline__ Step(const Fp8Bytes&, const std::uint8_t* stage, int step) {
+      sets_[0].read(stage + quad_index() * kBf16RowBytes, step);
+      sets_[1].read(stage + (kSetRows + quad_index()) * kBf16RowBytes, step);
     }
-    __device__ std::uint32_t pair(int set, int run, int index) const { return pairs_[set][run][index]; }
+    __device__ std::uint32_t pair(int set, int run, int index) const {
+      return sets_[set].pairs[run][index];
+    }
     __device__ float scale(int) const { return 1.0F; }
 
    private:
-    alignas(16) std::uint32_t pairs_[2][2][8];
+    Bf16Runs sets_[2];
   };
+
+ private:
+  const core::Matrix& matrix_;
+  int expert_ = 0;
+  int row_ = 0;
 };
 
 }  // namespace octomoe::cuda::decode

@@ -22,8 +22,8 @@ namespace octomoe::cuda::sm90 {
 namespace {
 
 constexpr int kThreads = 3 * kGroupThreads;
-constexpr int kHelperRegisters = 40;
-constexpr int kMathRegisters = 232;
+constexpr int kHelperRegisters = 56;
+constexpr int kMathRegisters = 224;
 
 /// Tells the compiler that all lanes hold `value`, so that it can live in a uniform register.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -54,6 +54,9 @@ __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& 
 
 __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared& shared, int warp) {
   Ring<kStages> stages;
+#ifdef PING
+  if (warp >= 4) asm volatile("bar.arrive 2, 256;" ::: "memory");
+#endif
   for (Ring<kItems> items;; items.advance()) {
     shared.item_ready[items.index()].wait(items.filled());
     const Item& item = shared.items[items.index()];

@@ -104,7 +104,7 @@ Schedule make_schedule(const core::Layer& layer, int sms) {
 /// Whether the caller's x is already what the GEMM reads.
 bool is_ready(const core::Rows& x, int hidden) {
   return x.values.dtype == DType::fp8 && x.values.is_aligned(16) && hidden % kStepCols == 0 &&
-         x.scales.dtype == DType::fp32;
+         x.scales.dtype == DType::fp32 && (x.values.row_stride | x.scales.row_stride) >> 30 == 0;
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ struct WideTile {
   static constexpr int kCount = kHalfOutputs / 2;
 
   int warp;  ///< Among the math warps.
+  unsigned zero = gridDim.y - 1;
   float sums[2][kCount] = {};
   float products[kCount] = {};
 
@@ -31,22 +32,27 @@ struct WideTile {
   __device__ __forceinline__ void add_step(const Stage& stage, const float* row_scales,
                                            const float* weight_scales, Release release) {
     const uint2 rows = descriptor(shared_address(stage.rows) + warp / 4 * 64 * kStepCols);
-    float row_scale[2];
+    const float row_scale[2] = {row_scales[row(0)], row_scales[row(2)]};
+    const float4 weights = *reinterpret_cast<const float4*>(weight_scales);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+#ifdef PING
+      asm volatile("bar.sync %0, 256;" ::"r"(2 + warp / 4) : "memory");
+#endif
       begin_multiplies();
       multiply_block(products, rows, descriptor(shared_address(stage.weights[half])));
-      if (half == 0) {
-        row_scale[0] = row_scales[row(0)];
-        row_scale[1] = row_scales[row(2)];
-      }
-      const float2 weight = reinterpret_cast<const float2*>(weight_scales)[half];
-      float scales[4] = {weight.x * row_scale[0], weight.x * row_scale[1], weight.y * row_scale[0],
-                         weight.y * row_scale[1]};
-      pin(scales);
+#ifdef PING
+      asm volatile("bar.arrive %0, 256;" ::"r"(3 - warp / 4) : "memory");
+#endif
       finish_multiplies();
       pin(products);
       if (half == 1) release();
+      float own[2] = {row_scale[0], row_scale[1]};
+#ifndef NODEP
+      for (float& value : own) value = __uint_as_float(__float_as_uint(value) | (__float_as_uint(products[0]) & zero));
+#endif
+      const float2 weight = half == 0 ? make_float2(weights.x, weights.y) : make_float2(weights.z, weights.w);
+      const float scales[4] = {weight.x * own[0], weight.x * own[1], weight.y * own[0], weight.y * own[1]};
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         sums[half][i] += scales[i / (kCount / 2) * 2 + i / 2 % 2] * products[i];

@@ -1,0 +1,133 @@
+// The second decode kernel. A block owns tiles of 16 outputs, and a job is one tile of one group.
+// So all of a token's terms meet in shared memory, where they are added in the order of its ids.
+// It fetches its first weights while gate_up still runs.
+#pragma once
+
+#include "cuda/decode/params.cuh"
+#include "cuda/dependency.cuh"
+
+namespace octomoe::cuda::decode {
+
+class DownJobs {
+ public:
+  DownJobs() = default;
+  __device__ __forceinline__ DownJobs(const Params& params, int groups)
+      : params_(&params), groups_(groups), tiles_(groups == 0 ? 0 : params.own_share(params.tiles)) {
+    skip(warp_index() >> params.stream.team_shift);
+  }
+
+  /// The first output of the block's tile number `tile`.
+  __device__ static int first_output(const Params& params, int tile) {
+    return (tile * params.blocks + blockIdx.x) * kTileRows;
+  }
+
+  __device__ bool done() const { return tile_ >= tiles_; }
+  __device__ int group() const { return group_; }
+  __device__ int tile() const { return tile_; }
+  __device__ int first_row(int set) const { return first_output(*params_, tile_) + set * kSetRows; }
+  __device__ void next() { skip(params_->stream.teams()); }
+
+ private:
+  __device__ __forceinline__ void skip(int jobs) {
+#pragma unroll 1
+    for (group_ += jobs; group_ >= groups_ && !done(); group_ -= groups_) ++tile_;
+  }
+
+  const Params* params_;
+  int groups_;
+  int tiles_;
+  int tile_ = 0;
+  int group_ = 0;
+};
+
+/// Writes the outputs of `tiles` tiles, whose entries are [tile][slot][warp of the team].
+__device__ __forceinline__ void combine_tiles(const Params& params, const Shared& shared,
+                                              int first_tile, int tiles, int live_tokens) {
+  const core::Batch& batch = params.batch;
+  const core::Matrix& down = params.layer.down;
+  const int team_shift = params.stream.team_shift;
+  const int terms = batch.combine ? int{batch.top_k} : 1;
+  // The threads are dealt out to a power of two of tiles, so that no index needs a division.
+  const int tile_shift = 32 - __clz(tiles - 1);
+  const unsigned count = (batch.combine ? batch.tokens : batch.slots()) * kTileRows << tile_shift;
+#pragma unroll 1
+  for (unsigned index = threadIdx.x; index < count; index += blockDim.x) {
+    const int tile = index / kTileRows & ((1 << tile_shift) - 1);
+    const int out_row = index / kTileRows >> tile_shift;
+    const int output = DownJobs::first_output(params, first_tile + tile) + index % kTileRows;
+    if (tile >= tiles || output >= down.rows) continue;
+    const float base = batch.add && out_row < live_tokens ? batch.add.at(out_row, output) : 0.0F;
+    const int first_slot = out_row * terms;
+    const float* values = &shared.entries[(tile * batch.slots() + first_slot) << team_shift][index % kSetRows].x +
+                          index / kSetRows % 2;
+    float sum = 0;
+#pragma unroll 8
+    for (int entry = 0; entry < terms << team_shift; ++entry) {
+      const int slot = first_slot + (entry >> team_shift);
+      const float term = shared.weights[slot] * values[entry * kTileRows];
+      sum += shared.groups.slot_expert[slot] >= 0 ? term : 0.0F;
+    }
+#pragma unroll 1
+    for (int slot = first_slot; down.bias && slot < first_slot + terms; ++slot) {
+      const int expert = shared.groups.slot_expert[slot];
+      if (expert >= 0) sum += shared.weights[slot] * down.bias.at(expert, output);
+    }
+    batch.out.set(out_row, output, base + sum * batch.scale);
+  }
+}
+
+template <class Decoder>
+__global__ void __launch_bounds__(kMaxThreads, 1) down_kernel(const __grid_constant__ Params params) {
+  const Shared shared(params.layout);
+  const core::Layer& layer = params.layer;
+  const core::Batch& batch = params.batch;
+  const Stream& stream = params.stream;
+  const Groups& groups = shared.groups;
+  stamp(params, 1, 0);  // KNOB
+  if (!(params.flags & 1)) warm_up(params);
+  WarpStream<Decoder, DownJobs> warp(stream, layer.down, groups, shared.rings);
+  groups.reset(layer.experts());
+  // The last warps fetch these, while the first fetch the ids.
+#pragma unroll 1
+  for (int slot = blockDim.x - 1 - threadIdx.x; slot < batch.slots(); slot += blockDim.x) {
+    shared.weights[slot] = batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot)).output;
+  }
+  groups.find(layer.subset, batch, stream.group_width);
+  const int live_tokens = batch.live();
+  DownJobs jobs(params, *groups.count);
+  stamp(params, 1, 1);  // KNOB
+
+  // Every block of gate_up has started, or this one could not have, so the cue will come.
+  while (threadIdx.x == 0 && !(params.flags & 2) && params.cues[blockIdx.x] != Cue::go) __nanosleep(100);
+  __syncthreads();
+  stamp(params, 1, 2);  // KNOB
+  warp.template start<true, false>(jobs, params.flags >> 2 & 3);
+  stamp(params, 1, 3);  // KNOB
+  take_turn();
+  stamp(params, 1, 4);  // KNOB
+  warp.template start<false, true>(jobs);
+
+  const int part = warp_index() & (stream.team_warps() - 1);
+  const int own_tiles = params.own_share(params.tiles);
+#pragma unroll 1
+  for (int first = 0; first < own_tiles; first += params.round) {
+    if (first != 0) __syncthreads();  // The entries are free again.
+#pragma unroll 1
+    for (; !jobs.done() && jobs.tile() < first + params.round; jobs.next()) {
+      const Sums sums = warp.multiply([] {});
+      if (jobs.tile() == 0 && jobs.group() == 0) stamp(params, 1, 5);  // KNOB
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int slot = groups.members[jobs.group()].slot[Sums::column(i)];
+        const int entry = (((jobs.tile() - first) * batch.slots() + slot) << stream.team_shift) + part;
+        if (slot >= 0) sums.store(i, shared.entries[entry]);
+      }
+    }
+    __syncthreads();  // The entries are complete.
+    stamp(params, 1, 6);  // KNOB
+    combine_tiles(params, shared, first, min(params.round, own_tiles - first), live_tokens);
+  }
+  stamp(params, 1, 7);  // KNOB
+}
+
+}  // namespace octomoe::cuda::decode

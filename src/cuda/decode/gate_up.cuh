@@ -1,0 +1,120 @@
+// The first decode kernel. A job is 8 features of one group, with gate and up as its two sets;
+// ungated, it is 16 features. Jobs are dealt out to the blocks in turn, and then to their teams.
+#pragma once
+
+#include "cuda/decode/params.cuh"
+#include "cuda/dependency.cuh"
+
+namespace octomoe::cuda::decode {
+
+class GateUpJobs {
+ public:
+  GateUpJobs() = default;
+  __device__ __forceinline__ GateUpJobs(const Params& params, int groups)
+      : params_(&params),
+        index_((warp_index() >> params.stream.team_shift) * params.blocks + blockIdx.x),
+        end_(groups * params.tiles) {}
+
+  __device__ bool done() const { return index_ >= end_; }
+  __device__ int group() const { return params_->tiles.quotient(index_); }
+  __device__ int first_row(int set) const {
+    const int tile = params_->tiles.remainder(index_);
+    return (params_->layer.activation.gated ? tile : 2 * tile + set) * kSetRows;
+  }
+  __device__ bool is_last() const { return index_ + params_->stream.teams() * params_->blocks >= end_; }
+  __device__ void next() { index_ += params_->stream.teams() * params_->blocks; }
+
+ private:
+  const Params* params_;
+  int index_;
+  int end_;
+};
+
+/// Activates one row of both sets for one slot.
+__device__ __forceinline__ void store_activations(const Params& params, int expert, int slot,
+                                                  int feature, float2 sums) {
+  const core::Layer& layer = params.layer;
+  const core::Batch& batch = params.batch;
+  core::SlotFactors factors = core::slot_factors(WeightOn::output, 1);
+  if (batch.weight_on != WeightOn::output) {
+    factors = batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot));
+  }
+  const core::ExpertActivation activation = layer.activation.of(expert);
+#pragma unroll 1
+  for (int set = activation.gated ? 1 : 0; set < 2; ++set, feature += kSetRows, sums.x = sums.y) {
+    float value = 0;
+    if (feature < layer.intermediate()) {
+      value = activation(factors.preactivation(sums.x, layer.gate.bias_at(expert, feature)),
+                         factors.preactivation(sums.y, layer.up.bias_at(expert, feature)));
+    }
+    params.h[slot * params.h_stride + feature] = core::float_to_bf16(value);
+  }
+}
+
+template <class Decoder>
+__global__ void __launch_bounds__(kMaxThreads, 1) gate_up_kernel(const __grid_constant__ Params params) {
+  const Shared shared(params.layout);
+  const core::Layer& layer = params.layer;
+  const Stream& stream = params.stream;
+  const Groups& groups = shared.groups;
+  stamp(params, 0, 0);  // KNOB
+  if (!(params.flags & 1)) warm_up(params);
+  WarpStream<Decoder, GateUpJobs> warp(stream, own_set() == 0 ? layer.gate : layer.up, groups,
+                                       shared.rings);
+  groups.reset(layer.experts());
+  wait_for_predecessor();
+  stamp(params, 0, 1);  // KNOB
+  if (threadIdx.x == 0) params.cues[blockIdx.x] = Cue::wait;
+  groups.find(layer.subset, params.batch, stream.group_width);
+  stamp(params, 0, 2);  // KNOB
+  GateUpJobs jobs(params, *groups.count);
+  warp.template start<true, true>(jobs);
+  let_successor_start();
+  stamp(params, 0, 3);  // KNOB
+
+  const int team = warp_index() >> stream.team_shift;
+  const int team_threads = kWarp << stream.team_shift;
+  const int part = warp_index() & (stream.team_warps() - 1);
+  const auto cue = [&] {
+    if (threadIdx.x == 0) params.cues[blockIdx.x] = Cue::go;
+  };
+
+#pragma unroll 1
+  for (int turn = 0; !jobs.done(); jobs.next(), ++turn) {
+    const Sums sums = warp.multiply([&] {
+      if (params.lead == 2 && warp.has_fetched_all()) cue();  // KNOB
+    });
+    if (params.lead == 1 && jobs.is_last()) cue();
+    stamp(params, 0, 4);  // KNOB
+    // A team has two sets of entries, so that one barrier for each job is enough.
+    Entry* entries = shared.entries + (((2 * team + turn % 2) * stream.group_width) << stream.team_shift);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (Sums::column(i) >= stream.group_width) continue;
+      sums.store(i, entries[(Sums::column(i) << stream.team_shift) + part]);
+    }
+    asm volatile("bar.sync %0, %1;" ::"r"(team), "r"(team_threads) : "memory");
+
+    // The warps take turns at this, so that none falls behind.
+#pragma unroll 1
+    for (unsigned index = (threadIdx.x + turn * kWarp) & (team_threads - 1);
+         index < stream.group_width * kSetRows; index += team_threads) {
+      const int column = index / kSetRows;
+      const int row = index % kSetRows;
+      const int slot = groups.members[jobs.group()].slot[column];
+      if (slot < 0) continue;
+      float2 total = {};
+#pragma unroll
+      for (int from = 0; from < 8; ++from) {
+        if (from >= stream.team_warps()) continue;
+        const float2 pair = entries[(column << stream.team_shift) + from][row];
+        total = make_float2(total.x + pair.x, total.y + pair.y);
+      }
+      store_activations(params, groups.expert[jobs.group()], slot, jobs.first_row(0) + row, total);
+    }
+  }
+  cue();
+  stamp(params, 0, 5);  // KNOB
+}
+
+}  // namespace octomoe::cuda::decode

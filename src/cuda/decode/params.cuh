@@ -1,0 +1,93 @@
+// What the two decode kernels are given, and their shared memory.
+//
+//   gate_up:  h[slot, :] = act(x[token] * gate[e]^T, x[token] * up[e]^T)     h is BF16
+//   down:     y[token, :] = sum over the token's slots of w * h[slot] * down[e]^T
+//
+// Nothing is quantised, so no maximum spans features, tiles can be 16 weight rows, and no sum
+// crosses blocks. Each kernel has one block on every multiprocessor, and the two fit side by side.
+#pragma once
+
+#include "cuda/decode/groups.cuh"
+#include "cuda/decode/stream.cuh"
+
+namespace octomoe::cuda::decode {
+
+inline constexpr int kMaxThreads = 512;
+inline constexpr int kTileRows = 2 * kSetRows;
+
+/// Where a block's arrays start in its shared memory, whose size depends on the batch.
+struct SharedLayout {
+  int members;
+  int expert;
+  int slot_expert;
+  int count;
+  int weights;
+  int entries;
+  int rings;
+};
+
+struct Shared {
+  Groups groups;
+  float* weights;  ///< Each slot's routing weight, for down.
+  Entry* entries;
+  std::uint8_t* rings;
+
+  __device__ __forceinline__ explicit Shared(const SharedLayout& layout) {
+    extern __shared__ __align__(128) std::uint8_t memory[];
+    const auto place = [&]<class T>(T*& array, int offset) {
+      array = reinterpret_cast<T*>(memory + offset);
+    };
+    place(groups.members, layout.members);
+    place(groups.expert, layout.expert);
+    place(groups.slot_expert, layout.slot_expert);
+    place(groups.latest, layout.rings);  // The rings are not yet in use.
+    place(groups.count, layout.count);
+    place(weights, layout.weights);
+    place(entries, layout.entries);
+    place(rings, layout.rings);
+  }
+};
+
+/// Tells the down block of the same index when to fetch its first weights: soon enough to keep the
+/// memory busy while h changes hands, and no sooner, or they would delay gate_up's. It orders no
+/// data, so a stale value costs only time.
+enum class Cue : int { wait, go };
+
+struct Params {
+  Stream stream;
+  SharedLayout layout;
+  std::uint16_t* h;  ///< [slots, h_stride], padded with zeros to whole steps.
+  int h_stride;
+  volatile Cue* cues;
+  core::Divisor tiles;  ///< Of one matrix.
+  core::Divisor blocks;
+  int round;  ///< How many tiles down combines at a time.
+  int lead;   // KNOB
+  int flags;  // KNOB
+  int tag;    // KNOB
+  core::Batch batch;
+  core::Layer layer;
+
+  /// How many of `total` things fall to this block when they are dealt out in turn.
+  __device__ int own_share(int total) const { return blocks.quotient(total + blocks - 1 - blockIdx.x); }
+};
+
+__device__ unsigned long long stamps[32][2][132][8];  // KNOB
+__device__ __forceinline__ void stamp(const Params& p, int kernel, int i) {  // KNOB
+#ifdef STAMPS  // KNOB
+  unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");  // KNOB
+  if (threadIdx.x == 0 && blockIdx.x < 132) stamps[p.tag][kernel][blockIdx.x][i] = t;  // KNOB
+#endif  // KNOB
+}  // KNOB
+
+/// Brings the parameters into the constant cache, while the block has to wait anyway.
+__device__ __forceinline__ void warm_up(const Params& params) {
+  constexpr int kLineWords = 64 / sizeof(int);
+  int bits = 0;
+  for (int i = warp_index() * kLineWords; i < sizeof(Params) / sizeof(int); i += blockDim.x / kWarp * kLineWords) {
+    bits |= reinterpret_cast<const int*>(&params)[i];
+  }
+  if (bits == 0x1E3779B9) __nanosleep(1);
+}
+
+}  // namespace octomoe::cuda::decode
