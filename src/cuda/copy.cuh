@@ -24,9 +24,9 @@ __device__ __forceinline__ void copy_16(std::uint32_t target, const void* source
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "l"(policy) : "memory");
 }
 
-__device__ __forceinline__ void copy_16_act(std::uint32_t target, const void* source) {
-#ifdef ACT_CA
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+__device__ __forceinline__ void copy_row(std::uint32_t target, const void* source) {
+#ifdef PF
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 #else
   copy_16(target, source);
 #endif

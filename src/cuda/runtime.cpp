@@ -55,8 +55,12 @@ Queue::~Queue() {
 }
 
 void Queue::launch(const void* kernel, Shape shape, const void* params, bool early) const {
-  if (knob("CARVE", 1) != 0) check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, early ? 100 : -1), "carve");  // KNOB
-  else check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, -1), "carve");  // KNOB
+  // Kernels overlap on a multiprocessor only if they agree on how it splits L1 and shared memory.
+  if (early) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          "dividing shared memory");
+  }
   if (shape.shared_bytes > kDefaultSharedBytes) {
     // Always the most, so that calls from other threads cannot lower it under this launch.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),

@@ -19,6 +19,11 @@ if(NOT octomoe_has_cuda)
   return()
 endif()
 
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # The first release to know this flag of nvcc's.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+
 find_package(CUDAToolkit REQUIRED)
 include(cmake/generate_wgmma.cmake)
 generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/sm90/wgmma_shapes.cuh" 16 32 64 128)

@@ -48,7 +48,7 @@ def test_a_graph_replays_with_new_values(cuda, tokens):
         case.x.normal_()
         logits.normal_()
         live.sub_(1)
-        case.experts.down.data.copy_(other.experts.down.data.roll(1, dims=0))
+        case.experts.down.data.copy_(other.experts.down.data.view(torch.uint8).roll(1, dims=0).view(torch.float8_e4m3fn))
         graph.replay()
         assert torch.equal(result, two_layers())
 

@@ -1,4 +1,4 @@
-// Planning and launching the decode kernels, and staging activations that they cannot read in place.
+// Planning and launching the decode kernels.
 #include "cuda/decode/decode.h"
 
 #include <bit>
@@ -7,57 +7,13 @@
 #include "core/arena.h"
 #include "cuda/decode/down.cuh"
 #include "cuda/decode/gate_up.cuh"
-#include "cuda/dependency.cuh"
-#include "cuda/octet.cuh"
+#include "cuda/decode/stage.cuh"
 
 namespace octomoe::cuda::decode {
 namespace {
 
-/// The entries that a block of down has room for.
-constexpr int kMaxEntries = kMaxSlots;
-
 /// More than any GPU has multiprocessors.
 constexpr int kMaxBlocks = 256;
-
-struct Staging {
-  core::Rows source;
-  std::uint16_t* target;  ///< May be the source.
-  int rows;
-  int cols;
-  int stride;
-  bool round_to_fp8;
-};
-
-/// Rewrites rows as the GEMMs read them. With precision a8, it also rounds them to FP8's grid.
-__global__ void __launch_bounds__(kMaxThreads) stage_kernel(const __grid_constant__ Staging job) {
-  take_turn();
-  const int pieces = core::ceil_div(job.stride, kWarpOctetCols);
-  for_each_by_warp(job.rows * pieces, [&](int index) {
-    const int row = index / pieces;
-    const int col = index % pieces * kWarpOctetCols + lane_index() * 8;
-    Octet values[1];
-    load_octets(job.source.values, row, col, job.cols, values);
-    float scale = 1;
-    if (job.source.scales) {
-      if (col < job.cols) scale = job.source.scales.at(row, col / core::kActivationBlock);
-    } else if (job.round_to_fp8) {
-      const QuantizedOctet quantized = quantize_block(values[0]);
-      scale = quantized.scale;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        values[0][i] = core::fp8_to_float((i < 4 ? quantized.codes.x : quantized.codes.y) >> i % 4 * 8);
-      }
-    }
-#pragma unroll
-    for (float& value : values[0]) value *= scale;
-    store_octet({job.target, job.stride, 1, DType::bf16}, row, col, job.stride, values[0]);
-  });
-}
-
-void stage(const Queue& queue, const Staging& job) {
-  const int warps = job.rows * core::ceil_div(job.stride, kWarpOctetCols);
-  queue.launch(stage_kernel, {core::ceil_div(warps, 4), 4 * kWarp}, job);
-}
 
 struct Buffers {
   int x_stride;
@@ -76,11 +32,25 @@ struct Buffers {
 
 int floor_log2(int value) { return std::bit_width<unsigned>(std::max(value, 1)) - 1; }
 
+/// What two blocks on one multiprocessor can have between them.
+constexpr int kPairBytes = 226 << 10;
+
+/// The most that a block needs beside its rings.
+constexpr int kMaxTableBytes = kMaxSlots * (sizeof(Entry) + sizeof(GroupSlots) + 8) + 256;
+
+template <class Decoder>
+constexpr int ring_stage_bytes(int width) {
+  return core::round_up(Decoder::kStageBytes + width * kBf16RowBytes, 128);
+}
+
 /// Narrow groups leave more shared memory for weights. An expert with more slots than the width
 /// is read once for each of its groups, which cannot cost more than if they were different experts.
+template <class Decoder>
 int group_width(const core::Layer& layer, const core::Batch& batch) {
   const int likely = 2 * batch.slots() <= layer.subset.total ? 4 : kMaxGroupSlots;
-  return std::min<int>(std::bit_ceil<unsigned>(batch.tokens), knob("WIDTH", likely));
+  int width = std::min<int>(std::bit_ceil<unsigned>(batch.tokens), likely);
+  while (kMaxTableBytes + 2 * kWarps * ring_stage_bytes<Decoder>(width) > kPairBytes) width /= 2;
+  return width;
 }
 
 /// The largest team, of at most `most` warps, that shares a job's stages evenly.
@@ -90,19 +60,14 @@ int team_shift(int cols, int most) {
   return std::min(floor_log2(most), std::max(std::countr_zero(stages), floor_log2(stages / 8)));
 }
 
-/// Fills in what both kernels share, lays out the shared memory, and launches.
-template <class Decoder>
+/// Fills in what both kernels share, lays out the shared memory, and launches. `room` is the shared
+/// memory that the predecessor's block leaves. It returns what this kernel's block leaves.
 int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buffers& buffers,
-            int warps, int entries, int beside) {
+           int entries, int room) {
   const int slots = params.batch.slots();
-  Stream& stream = params.stream;
-  stream.stage_bytes = core::round_up(Decoder::kStageBytes + stream.group_width * kBf16RowBytes, 128);
   params.h = buffers.h;
   params.h_stride = buffers.h_stride;
   params.cues = buffers.cues;
-  params.lead = knob("LEAD", 1);  // KNOB
-  params.flags = knob("DF", 0);  // KNOB
-  params.tag = knob("TAG", 0);  // KNOB
   int used = 0;
   const auto take = [&](std::size_t bytes) {
     return std::exchange(used, used + core::round_up(static_cast<int>(bytes), 16));
@@ -114,54 +79,62 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
                    .weights = take(slots * sizeof(float)),
                    .entries = take(entries * sizeof(Entry)),
                    .rings = core::round_up(used, 128)};
-  int bytes = params.layout.rings + warps * stream.depth * stream.stage_bytes;
-  if (beside == 0 || beside + bytes > 226 << 10) bytes = std::max(bytes, (113 << 10) + 128);
-  queue.launch(kernel, {params.blocks, warps * kWarp, std::size_t(bytes)}, params);
-  return bytes;
+  int bytes = params.layout.rings + kWarps * params.stream.depth * params.stream.stage_bytes;
+  // Two blocks of one kernel on a multiprocessor would leave another idle. So a block either fits
+  // beside its predecessor's, which is already on each of them, or asks for more than half.
+  if (bytes > room) bytes = std::max(bytes, kPairBytes / 2 + 128);
+  queue.launch(kernel, {params.blocks, kThreads, static_cast<std::size_t>(bytes)}, params);
+  return kPairBytes - bytes;
 }
 
 template <class Decoder>
 int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-                    const Buffers& buffers, const core::Array& x) {
-  const int warps = knob("GW", 8);
-  const int width = group_width(layer, batch);
-  return launch<Decoder>(queue, gate_up_kernel<Decoder>,
-                  {.stream = {.activations = static_cast<const std::uint16_t*>(x.data),
-                              .activation_stride = x.row_stride,
-                              .slots_per_row = batch.top_k,
-                              .cols = buffers.x_stride,
-                              .team_shift = team_shift(buffers.x_stride, knob("GS", 4)),
-                              .group_width = width,
-                              .depth = knob("GD", 2)},
-                   .tiles = buffers.h_stride / (layer.activation.gated ? kSetRows : kTileRows),
-                   .blocks = std::min(queue.sms(), kMaxBlocks),
-                   .batch = batch,
-                   .layer = layer},
-                  buffers, warps, 2 * warps * width, 0);
+                   const Buffers& buffers, const core::Array& x) {
+  const int width = group_width<Decoder>(layer, batch);
+  const int stage_bytes = ring_stage_bytes<Decoder>(width);
+  // A third stage is worth having only while down's two still fit beside it.
+  const int depth = (3 + 2) * kWarps * stage_bytes < kPairBytes ? 3 : 2;
+  return launch(queue, gate_up_kernel<Decoder>,
+                {.stream = {.activations = static_cast<const std::uint16_t*>(x.data),
+                            .activation_stride = x.row_stride,
+                            .slots_per_row = batch.top_k,
+                            .cols = buffers.x_stride,
+                            .team_shift = team_shift(buffers.x_stride, kMaxTeamWarps),
+                            .group_width = width,
+                            .depth = depth,
+                            .stage_bytes = stage_bytes},
+                 .tiles = buffers.h_stride / (layer.activation.gated ? kSetRows : kTileRows),
+                 .blocks = std::min(queue.sms(), kMaxBlocks),
+                 .batch = batch,
+                 .layer = layer},
+                buffers, 2 * kWarps * width, 0);
 }
 
 template <class Decoder>
 void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-                 const Buffers& buffers, int beside) {
-  const int warps = knob("DW", 8);
+                 const Buffers& buffers, int room) {
+  // A round has about this many entries, which is what fits beside gate_up.
+  constexpr int kRoundEntries = 64;
+  const int width = group_width<Decoder>(layer, batch);
   const int tiles = core::ceil_div(layer.hidden(), kTileRows);
   const int blocks = std::min(queue.sms(), kMaxBlocks);
-  const int shift = team_shift(buffers.h_stride, std::min(knob("DS", 4), kMaxEntries / batch.slots()));
+  const int shift = team_shift(buffers.h_stride, std::min(kMaxTeamWarps, kMaxSlots / batch.slots()));
   const int tile_entries = batch.slots() << shift;
-  const int round = std::clamp(knob("DE", 128) / tile_entries, 1, core::ceil_div(tiles, blocks));
-  launch<Decoder>(queue, down_kernel<Decoder>,
-                  {.stream = {.activations = buffers.h,
-                              .activation_stride = buffers.h_stride,
-                              .cols = buffers.h_stride,
-                              .team_shift = shift,
-                              .group_width = group_width(layer, batch),
-                              .depth = knob("DD", 2)},
-                   .tiles = tiles,
-                   .blocks = blocks,
-                   .round = round,
-                   .batch = batch,
-                   .layer = layer},
-                  buffers, warps, round * tile_entries, beside);
+  const int round = std::clamp(kRoundEntries / tile_entries, 1, core::ceil_div(tiles, blocks));
+  launch(queue, down_kernel<Decoder>,
+         {.stream = {.activations = buffers.h,
+                     .activation_stride = buffers.h_stride,
+                     .cols = buffers.h_stride,
+                     .team_shift = shift,
+                     .group_width = width,
+                     .depth = 2,
+                     .stage_bytes = ring_stage_bytes<Decoder>(width)},
+          .tiles = tiles,
+          .blocks = blocks,
+          .round = round,
+          .batch = batch,
+          .layer = layer},
+         buffers, round * tile_entries, room);
 }
 
 bool gate_up_takes_words(const core::Layer& layer) {
@@ -191,22 +164,17 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
     stage(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(), buffers.x_stride, a8});
     x = {buffers.x, buffers.x_stride, 1, DType::bf16};
   }
-  int beside;
-  if (gate_up_takes_words(layer)) {
-    beside = launch_gate_up<Fp8Words>(queue, layer, batch, buffers, x);
-  } else {
-    beside = launch_gate_up<Fp8Bytes>(queue, layer, batch, buffers, x);
-  }
+  const int room = gate_up_takes_words(layer) ? launch_gate_up<Fp8Words>(queue, layer, batch, buffers, x)
+                                              : launch_gate_up<Fp8Bytes>(queue, layer, batch, buffers, x);
   if (a8) {
     const core::Rows h{{buffers.h, buffers.h_stride, 1, DType::bf16}, {}};
     stage(queue, {h, buffers.h, batch.slots(), buffers.h_stride, buffers.h_stride, true});
   }
   if (Fp8Words::takes(layer.down, layer.experts())) {
-    launch_down<Fp8Words>(queue, layer, batch, buffers, beside);
+    launch_down<Fp8Words>(queue, layer, batch, buffers, room);
   } else {
-    launch_down<Fp8Bytes>(queue, layer, batch, buffers, beside);
+    launch_down<Fp8Bytes>(queue, layer, batch, buffers, room);
   }
 }
 
 }  // namespace octomoe::cuda::decode
-extern "C" __attribute__((visibility("default"))) void get_stamps(void* to) { cudaMemcpyFromSymbol(to, octomoe::cuda::decode::stamps, sizeof(octomoe::cuda::decode::stamps)); }  // KNOB

@@ -129,10 +129,6 @@ class Fp8Words {
       asm("prmt.b32 %0, %1, 0, %2;"
           : "=r"(bits)
           : "r"(words_[set][run][index / 2]), "r"(index % 2 == 0 ? 0x9180 : 0xB3A2));
-#ifdef FAKE_CVT  // KNOB
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(static_cast<unsigned short>(words_[set][run][index / 2] >> index % 2 * 16)));  // KNOB
-      return bits;  // KNOB
-#endif  // KNOB
       asm("mul.bf16x2 %0, %1, %2;" : "=r"(bits) : "r"(bits << 4 & 0x87F087F0U), "r"(0x7B807B80));
       return bits;
     }

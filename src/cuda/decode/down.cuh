@@ -76,15 +76,24 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
   }
 }
 
+/// Every block of gate_up has started, or this one could not have, so the cue will come.
+/// The wait is bounded all the same, in case the caller lets something else write the workspace.
+__device__ __forceinline__ void await_cue(const Params& params) {
+  if (threadIdx.x == 0) {
+#pragma unroll 1
+    for (int polls = 1 << 14; polls > 0 && params.cues[blockIdx.x] != Cue::go; --polls) __nanosleep(100);
+  }
+  __syncthreads();
+}
+
 template <class Decoder>
-__global__ void __launch_bounds__(kMaxThreads, 1) down_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant__ Params params) {
   const Shared shared(params.layout);
   const core::Layer& layer = params.layer;
   const core::Batch& batch = params.batch;
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
-  stamp(params, 1, 0);  // KNOB
-  if (!(params.flags & 1)) warm_up(params);
+  warm_up(params);
   WarpStream<Decoder, DownJobs> warp(stream, layer.down, groups, shared.rings);
   groups.reset(layer.experts());
   // The last warps fetch these, while the first fetch the ids.
@@ -95,16 +104,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1) down_kernel(const __grid_const
   groups.find(layer.subset, batch, stream.group_width);
   const int live_tokens = batch.live();
   DownJobs jobs(params, *groups.count);
-  stamp(params, 1, 1);  // KNOB
 
-  // Every block of gate_up has started, or this one could not have, so the cue will come.
-  while (threadIdx.x == 0 && !(params.flags & 2) && params.cues[blockIdx.x] != Cue::go) __nanosleep(100);
-  __syncthreads();
-  stamp(params, 1, 2);  // KNOB
-  warp.template start<true, false>(jobs, params.flags >> 2 & 3);
-  stamp(params, 1, 3);  // KNOB
+  await_cue(params);
+  warp.template start<true, false>(jobs);
   take_turn();
-  stamp(params, 1, 4);  // KNOB
   warp.template start<false, true>(jobs);
 
   const int part = warp_index() & (stream.team_warps() - 1);
@@ -114,8 +117,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) down_kernel(const __grid_const
     if (first != 0) __syncthreads();  // The entries are free again.
 #pragma unroll 1
     for (; !jobs.done() && jobs.tile() < first + params.round; jobs.next()) {
-      const Sums sums = warp.multiply([] {});
-      if (jobs.tile() == 0 && jobs.group() == 0) stamp(params, 1, 5);  // KNOB
+      const Sums sums = warp.multiply();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int slot = groups.members[jobs.group()].slot[Sums::column(i)];
@@ -124,10 +126,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) down_kernel(const __grid_const
       }
     }
     __syncthreads();  // The entries are complete.
-    stamp(params, 1, 6);  // KNOB
     combine_tiles(params, shared, first, min(params.round, own_tiles - first), live_tokens);
   }
-  stamp(params, 1, 7);  // KNOB
 }
 
 }  // namespace octomoe::cuda::decode

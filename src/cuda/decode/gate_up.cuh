@@ -21,7 +21,6 @@ class GateUpJobs {
     const int tile = params_->tiles.remainder(index_);
     return (params_->layer.activation.gated ? tile : 2 * tile + set) * kSetRows;
   }
-  __device__ bool is_last() const { return index_ + params_->stream.teams() * params_->blocks >= end_; }
   __device__ void next() { index_ += params_->stream.teams() * params_->blocks; }
 
  private:
@@ -52,40 +51,29 @@ __device__ __forceinline__ void store_activations(const Params& params, int expe
 }
 
 template <class Decoder>
-__global__ void __launch_bounds__(kMaxThreads, 1) gate_up_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_constant__ Params params) {
   const Shared shared(params.layout);
   const core::Layer& layer = params.layer;
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
-  stamp(params, 0, 0);  // KNOB
-  if (!(params.flags & 1)) warm_up(params);
+  warm_up(params);
   WarpStream<Decoder, GateUpJobs> warp(stream, own_set() == 0 ? layer.gate : layer.up, groups,
                                        shared.rings);
   groups.reset(layer.experts());
   wait_for_predecessor();
-  stamp(params, 0, 1);  // KNOB
   if (threadIdx.x == 0) params.cues[blockIdx.x] = Cue::wait;
   groups.find(layer.subset, params.batch, stream.group_width);
-  stamp(params, 0, 2);  // KNOB
   GateUpJobs jobs(params, *groups.count);
   warp.template start<true, true>(jobs);
   let_successor_start();
-  stamp(params, 0, 3);  // KNOB
 
   const int team = warp_index() >> stream.team_shift;
   const int team_threads = kWarp << stream.team_shift;
   const int part = warp_index() & (stream.team_warps() - 1);
-  const auto cue = [&] {
-    if (threadIdx.x == 0) params.cues[blockIdx.x] = Cue::go;
-  };
 
 #pragma unroll 1
   for (int turn = 0; !jobs.done(); jobs.next(), ++turn) {
-    const Sums sums = warp.multiply([&] {
-      if (params.lead == 2 && warp.has_fetched_all()) cue();  // KNOB
-    });
-    if (params.lead == 1 && jobs.is_last()) cue();
-    stamp(params, 0, 4);  // KNOB
+    const Sums sums = warp.multiply();
     // A team has two sets of entries, so that one barrier for each job is enough.
     Entry* entries = shared.entries + (((2 * team + turn % 2) * stream.group_width) << stream.team_shift);
 #pragma unroll
@@ -105,7 +93,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gate_up_kernel(const __grid_co
       if (slot < 0) continue;
       float2 total = {};
 #pragma unroll
-      for (int from = 0; from < 8; ++from) {
+      for (int from = 0; from < kMaxTeamWarps; ++from) {
         if (from >= stream.team_warps()) continue;
         const float2 pair = entries[(column << stream.team_shift) + from][row];
         total = make_float2(total.x + pair.x, total.y + pair.y);
@@ -113,8 +101,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gate_up_kernel(const __grid_co
       store_activations(params, groups.expert[jobs.group()], slot, jobs.first_row(0) + row, total);
     }
   }
-  cue();
-  stamp(params, 0, 5);  // KNOB
+  if (threadIdx.x == 0) params.cues[blockIdx.x] = Cue::go;
 }
 
 }  // namespace octomoe::cuda::decode

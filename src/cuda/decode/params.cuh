@@ -12,7 +12,6 @@
 
 namespace octomoe::cuda::decode {
 
-inline constexpr int kMaxThreads = 512;
 inline constexpr int kTileRows = 2 * kSetRows;
 
 /// Where a block's arrays start in its shared memory, whose size depends on the batch.
@@ -62,9 +61,6 @@ struct Params {
   core::Divisor tiles;  ///< Of one matrix.
   core::Divisor blocks;
   int round;  ///< How many tiles down combines at a time.
-  int lead;   // KNOB
-  int flags;  // KNOB
-  int tag;    // KNOB
   core::Batch batch;
   core::Layer layer;
 
@@ -72,22 +68,15 @@ struct Params {
   __device__ int own_share(int total) const { return blocks.quotient(total + blocks - 1 - blockIdx.x); }
 };
 
-__device__ unsigned long long stamps[32][2][132][8];  // KNOB
-__device__ __forceinline__ void stamp(const Params& p, int kernel, int i) {  // KNOB
-#ifdef STAMPS  // KNOB
-  unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");  // KNOB
-  if (threadIdx.x == 0 && blockIdx.x < 132) stamps[p.tag][kernel][blockIdx.x][i] = t;  // KNOB
-#endif  // KNOB
-}  // KNOB
 
 /// Brings the parameters into the constant cache, while the block has to wait anyway.
 __device__ __forceinline__ void warm_up(const Params& params) {
   constexpr int kLineWords = 64 / sizeof(int);
   int bits = 0;
-  for (int i = warp_index() * kLineWords; i < sizeof(Params) / sizeof(int); i += blockDim.x / kWarp * kLineWords) {
+  for (int i = warp_index() * kLineWords; i < sizeof(Params) / sizeof(int); i += kWarps * kLineWords) {
     bits |= reinterpret_cast<const int*>(&params)[i];
   }
-  if (bits == 0x1E3779B9) __nanosleep(1);
+  if (bits == 0x1E3779B9) __nanosleep(1);  // Any use keeps the loads.
 }
 
 }  // namespace octomoe::cuda::decode

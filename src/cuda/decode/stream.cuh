@@ -19,6 +19,13 @@
 
 namespace octomoe::cuda::decode {
 
+/// Blocks of 6, 10 and 12 warps were slower on an H100.
+inline constexpr int kWarps = 8;
+inline constexpr int kThreads = kWarps * kWarp;
+
+/// A team is at most 4 warps. With 8, adding up their sums cost more than the longer runs saved.
+inline constexpr int kMaxTeamWarps = 4;
+
 /// What one GEMM streams.
 struct Stream {
   const std::uint16_t* activations;  ///< BF16; rows are 16-byte aligned and fill whole steps.
@@ -31,7 +38,7 @@ struct Stream {
   int stage_bytes;
 
   __device__ int team_warps() const { return 1 << team_shift; }
-  __device__ int teams() const { return static_cast<int>(blockDim.x / kWarp) >> team_shift; }
+  __device__ int teams() const { return kWarps >> team_shift; }
 };
 
 /// One warp's sums for one slot: for each row of a set, those of the two sets.
@@ -88,34 +95,27 @@ class WarpStream {
 
   /// Fills the ring. Weights may come first, in a call of their own.
   template <bool kWeights, bool kActivations>
-  __device__ __forceinline__ void start(const Jobs& jobs, int pace = 0) {
+  __device__ __forceinline__ void start(const Jobs& jobs) {
     ahead_ = jobs;
     col_ = first_col_;
 #pragma unroll 1
     for (int i = 0; i < stream_.depth; ++i) {
-      if (pace == 1) wait_for_copy_batches<0>();  // KNOB
-      if (pace == 2) wait_for_copy_batches<1>();  // KNOB
       fetch<kWeights, kActivations>(ring_ + i * stream_.stage_bytes);
     }
   }
 
-  __device__ bool has_fetched_all() const { return ahead_.done(); }
-
-  /// Runs the next job. It calls each_stage() before each of its stages.
-  template <class EachStage>
-  __device__ __forceinline__ Sums multiply(EachStage each_stage) {
+  /// Runs the next job.
+  __device__ __forceinline__ Sums multiply() {
     // An empty column reads another's row, or stale bytes. They reach only its own unused sums.
     const int row = Decoder::kStageBytes + min(quad_index(), stream_.group_width - 1) * kBf16RowBytes;
     Sums sums;
     int col = first_col_;
 #pragma unroll 1
     do {
-      each_stage();
       std::uint8_t* stage = ring_ + index_ * stream_.stage_bytes;
       index_ = index_ + 1 == stream_.depth ? 0 : index_ + 1;
       if (stream_.depth == 2) wait_for_copy_batches<1>();
-      if (stream_.depth == 3) wait_for_copy_batches<2>();  // KNOB
-      wait_for_copy_batches<3>();
+      wait_for_copy_batches<2>();
       __syncwarp();  // Every lane's copies have landed.
       const typename Decoder::Step first(decoder_, stage, 0);
       const typename Decoder::Step second(decoder_, stage, 1);
@@ -162,7 +162,7 @@ class WarpStream {
 #pragma unroll
     for (int i = 0; i < kStageCols / 32; ++i) {
       if (i < kStepCols / 32 || col_ + kStepCols < stream_.cols) {
-        copy_16_act(target + i * 64, row_ + col_ + i * 32);
+        copy_16(target + i * 64, row_ + col_ + i * 32);
       }
     }
   }

@@ -40,7 +40,26 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
+  /// The same for a wait of microseconds, in which polling would take the math warps' issue slots.
+  __device__ __forceinline__ void wait_long(unsigned parity) {
+#ifdef SPIN  // KNOB
+    return wait(parity);  // KNOB
+#endif  // KNOB
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000000;\n"
+        "@!done bra again;\n}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
 };
+
+/// True in one lane of the warp, in a way that lets ptxas issue TMA copies without a loop.
+__device__ __forceinline__ bool elect_one() {
+  int elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.s32 %0, 1, 0, one;\n}" : "=r"(elected));
+  return elected != 0;
+}
 
 /// A position in a ring of `kSize` buffers.
 template <unsigned kSize>
@@ -80,6 +99,11 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/// Orders the ordinary writes to global memory that this thread has seen before its TMA reads.
+__device__ __forceinline__ void fence_global_for_tma() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 /// Describes rows of 128 bytes with the 128-byte swizzle, in sets of 8 that are `set_bytes` apart.
 __device__ __forceinline__ uint2 descriptor(std::uint32_t address, int set_bytes = 1024) {
   return make_uint2((address >> 4) + (1U << 16), set_bytes >> 4 | 1U << 30);
@@ -92,6 +116,9 @@ __device__ __forceinline__ void begin_multiplies() {
 __device__ __forceinline__ void finish_multiplies() {
   asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
+
+/// A zero that ptxas cannot see through, for giving it a dependency that it would otherwise drop.
+__device__ __forceinline__ unsigned opaque_zero() { return gridDim.y - 1; }
 
 /// Keeps the compiler from moving a use of `values` across the asynchronous statements round it.
 template <int kCount>

@@ -25,9 +25,6 @@ constexpr int kThreads = 3 * kGroupThreads;
 constexpr int kHelperRegisters = 56;
 constexpr int kMathRegisters = 224;
 
-/// Tells the compiler that all lanes hold `value`, so that it can live in a uniform register.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 template <class Tile>
 __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& shared, const Item& item,
                                               int warp, Ring<kStages>& stages) {
@@ -40,7 +37,9 @@ __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stages.advance()) {
       const unsigned stage = stages.index();
+tick(shared, 1 + int(phase), -1);  // KNOB
       shared.stage_full[stage].wait(stages.filled());
+tick(shared, 1 + int(phase), 1);  // KNOB
       tile.add_step(shared.stages[stage], shared.row_scales[stage],
                     item.weight_scales[output_tile * steps + step], [&] {
                       __syncwarp();
@@ -48,23 +47,24 @@ __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& 
                     });
     }
     if (params.schedule.flags & 8) continue;  // KNOB
+tick(shared, 3 + int(phase), -1);  // KNOB
     finish_tile(params, shared, item, item.first_output + output_tile * kTileOutputs, tile);
+tick(shared, 3 + int(phase), 1);  // KNOB
   }
 }
 
 __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared& shared, int warp) {
   Ring<kStages> stages;
-#ifdef PING
-  if (warp >= 4) asm volatile("bar.arrive 2, 256;" ::: "memory");
-#endif
   for (Ring<kItems> items;; items.advance()) {
+tick(shared, 5, -1);  // KNOB
     shared.item_ready[items.index()].wait(items.filled());
+tick(shared, 5, 1);  // KNOB
     const Item& item = shared.items[items.index()];
     const int rows = uniform(item.phase == Phase::stop ? 0 : item.rows);
-    if (rows > 64) {
+    if (rows > kMaxNarrowRows) {
       multiply_item<WideTile>(params, shared, item, warp, stages);
     } else if (rows > 32) {
-      multiply_item<NarrowTile<64>>(params, shared, item, warp, stages);
+      multiply_item<NarrowTile<kMaxNarrowRows>>(params, shared, item, warp, stages);
     } else if (rows > 16) {
       multiply_item<NarrowTile<32>>(params, shared, item, warp, stages);
     } else if (rows > 0) {
@@ -85,15 +85,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp == 1 && lane_index() < 3) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&params.operands[lane_index()].map) : "memory");
   }
+  if (threadIdx.x < 96) shared.prof[0][threadIdx.x] = 0;  // KNOB
   __syncthreads();
   take_turn();
+  if (warp >= 2) tick(shared, 0, -1), tick(shared, 7, -1);  // KNOB
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kHelperRegisters));
     if (warp == 0) {
       schedule_items(params, shared);
     } else if (warp >= 2) {
-      load_items(params, shared, threadIdx.x - 2 * kWarp);
+      load_items(params, shared, warp - 2);
     } else if (lane_index() == 0) {
       publish_items(params, shared);
     }
@@ -101,6 +103,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
     multiply_items(params, shared, warp - 4);
   }
+#ifdef PROF  // KNOB
+  if (warp >= 2) { tick(shared, 0, 1), tick(shared, 7, 1); __syncwarp(); if (lane_index() < 8) profile[blockIdx.x][warp][lane_index()] = shared.prof[warp][lane_index()]; }  // KNOB
+#endif  // KNOB
 }
 
 }  // namespace
@@ -110,3 +115,4 @@ void gemm(const Queue& queue, const GemmParams& params) {
 }
 
 }  // namespace octomoe::cuda::sm90
+extern "C" __attribute__((visibility("default"))) void get_profile(void* to) { cudaMemcpyFromSymbol(to, octomoe::cuda::sm90::profile, sizeof(octomoe::cuda::sm90::profile)); }  // KNOB

@@ -1,8 +1,10 @@
 // The two loader warps fill the ring of stages, without a pause between items.
 //
-// Weights come by TMA. It cannot gather, so rows come by cp.async, eight lanes to a row, swizzled
-// by hand. Rows past the item's last keep whatever the stage held: they reach only their own
-// results, which are never stored.
+// Weights come by TMA, one half from each warp, and so do the consecutive rows of a wide down tile.
+// TMA cannot gather, so other rows come by cp.async, eight lanes to a row, swizzled by hand.
+// Rows past the item's last hold anything: they reach only their own results, which are never stored.
+//
+// These warps share their issue slots with the math warps, so each instruction here counts.
 #pragma once
 
 #include "cuda/sm90/shared.cuh"
@@ -18,92 +20,108 @@ class RowLoader {
   static_assert(kRowsAtOnce == 8, "a thread's swizzle is then the same for all its rows");
 
  public:
-  __device__ __forceinline__ RowLoader(const Item& item, int thread) : thread_(thread), rows_(item.rows) {
+  __device__ __forceinline__ RowLoader(const Fp8Rows& source, const Item& item, int thread)
+      : thread_(thread),
+        rows_(uniform(item.rows)),
+        stride_(static_cast<unsigned>(source.stride)),
+        scale_step_stride_(static_cast<int>(source.scale_step_stride)),
+        codes_(source.codes + thread % kRowLanes * 16) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) sources_[i] = item.source_row[first_row() + i * kRowsAtOnce];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) scale_sources_[i] = item.source_row[thread + i * kLoaderThreads];
+    for (int i = 0; i < 2; ++i) {
+      scales_[i] = source.scales + item.source_row[thread + i * kLoaderThreads] * source.scale_row_stride;
+    }
   }
 
-  __device__ __forceinline__ void load(const Fp8Rows& source, int step, Stage& stage, float* scales, int flags) const {
-    if (flags & 16) return;  // KNOB
-    const int word = thread_ % kRowLanes;
-    const std::uint8_t* codes = source.codes + step * kStepCols + word * 16;
-    const std::uint32_t target =
-        shared_address(stage.rows) + first_row() * kStepCols + (word ^ first_row()) * 16;
-    const auto stride = static_cast<unsigned>(source.stride);
+  __device__ __forceinline__ void load_codes(Stage& stage) const {
+    const std::uint32_t target = shared_address(stage.rows) + first_row() * kStepCols +
+                                 (thread_ % kRowLanes ^ first_row()) * 16;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      if (i % 4 == 2 && i * kRowsAtOnce >= rows_) break;
-      if (first_row() + i * kRowsAtOnce >= rows_) continue;
-      copy_16(target + i * kRowsAtOnce * kStepCols, address(codes, sources_[i], stride));
+      const int done = i * kRowsAtOnce;
+      if ((done == 16 || done % 32 == 0) && done != 0 && done >= rows_) break;
+      copy_row(target + done * kStepCols, codes_ + std::uint64_t{sources_[i]} * stride_);
     }
-    if (flags & 4) return;  // KNOB
+  }
+
+  __device__ __forceinline__ void load_scales(float* target) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = thread_ + i * kLoaderThreads;
-      if (row >= rows_) continue;
-      copy_4(shared_address(scales + row),
-             address(source.scales + step * source.scale_step_stride, scale_sources_[i],
-                     static_cast<unsigned>(source.scale_row_stride) * 4));
+      if (row < rows_) copy_4(shared_address(target + row), scales_[i]);
     }
+  }
+
+  __device__ __forceinline__ void advance(int steps) {
+    codes_ += steps * kStepCols;
+    // If the products with the stride were constant, each address would take more instructions.
+    stride_ += opaque_zero();
+#pragma unroll
+    for (const float*& scale : scales_) scale += std::int64_t{steps} * scale_step_stride_;
   }
 
  private:
   __device__ __forceinline__ int first_row() const { return thread_ / kRowLanes; }
 
-  /// Volatile, because products that were hoisted out of the loop would need twice the registers.
-  __device__ __forceinline__ static const void* address(const void* base, unsigned row, unsigned stride_bytes) {
-    const void* result;
-    asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(result) : "r"(row), "r"(stride_bytes), "l"(base));
-    return result;
-  }
-
   int thread_;
   int rows_;
+  unsigned stride_;
+  int scale_step_stride_;
+  const std::uint8_t* codes_;
+  const float* scales_[2];
   unsigned sources_[kCopies];
-  unsigned scale_sources_[2];
 };
 
-/// `thread` counts from 0 within the loader warps.
-__device__ __forceinline__ void load_items(const GemmParams& params, Shared& shared, int thread) {
+/// `half` is which of the loader warps this is.
+__device__ __forceinline__ void load_items(const GemmParams& params, Shared& shared, int half) {
   Ring<kStages> stages;
   for (Ring<kItems> items;; items.advance()) {
+tick(shared, 5, -1);  // KNOB
     shared.item_ready[items.index()].wait(items.filled());
+tick(shared, 5, 1);  // KNOB
     const Item& item = shared.items[items.index()];
-    if (item.phase == Phase::stop) return;
+    // All is copied out, because the item may be reused as soon as its last stage is full.
+    const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
+    if (phase == Phase::stop) return;
+    const bool down = phase == Phase::down;
+    RowLoader rows(down ? params.buffers.h : params.buffers.x, item, half * kWarp + lane_index());
+    const bool boxed = down && uniform(item.rows) > kMaxNarrowRows && !(params.schedule.flags & 2);
+    const CUtensorMap& map = half_operand(params, phase, half).map;
+    const int cols = uniform(item.steps) * kStepCols;
+    const int expert = uniform(item.expert);
+    const int first_row = uniform(item.first_row);
+    const std::uint64_t policy = cache_policy(uniform(item.weights_read_once));
+    int output = half_row(is_paired(params, phase), uniform(item.first_output), half);
+    int left = uniform(item.output_tiles * item.steps);
+    const int want_at = half == 0 ? min(left, params.schedule.lookahead) : 0;
+    if (boxed) fence_global_for_tma();  // Other blocks wrote h with ordinary stores.
+    stages.count = uniform(stages.count);
 
-    // Copied out, because the item may be reused as soon as its last stage is full.
-    const Phase phase = item.phase;
-    const bool paired = is_paired(params, item.phase);
-    const RowLoader rows(item, thread);
-    const int steps = item.steps;
-    const int expert = item.expert;
-    const std::uint64_t policy = cache_policy(item.weights_read_once);
-    int output = item.first_output;
-    int step = 0;
-    int left = item.output_tiles * steps;
-    const int want_at = min(left, params.schedule.lookahead);
-
-    for (; left > 0; --left, stages.advance()) {
+#pragma unroll 1
+    for (int col = 0; left > 0; --left, stages.advance()) {
       Stage& stage = shared.stages[stages.index()];
       Barrier& full = shared.stage_full[stages.index()];
-      if (thread == 0 && left == want_at) shared.item_wanted.arrive();
+      if (left == want_at && elect_one()) shared.item_wanted.arrive();
+tick(shared, 1, -1);  // KNOB
       shared.stage_empty[stages.index()].wait(stages.emptied());
-      if (thread == 0) {
-        full.arrive_expecting(sizeof(stage.weights));
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          copy_box(stage.weights[half], half_operand(params, phase, half).map, step * kStepCols,
-                   half_row(paired, output, half), expert, full, policy);
+tick(shared, 1, 1);  // KNOB
+      if (elect_one()) {
+        full.arrive_expecting(sizeof(stage.weights[0]) + (boxed ? sizeof(stage.rows) / 2 : 0));
+        copy_box(stage.weights[half], map, col, output, expert, full, policy);
+        if (boxed) {
+          copy_box(stage.rows + half * sizeof(stage.rows) / 2, params.h_map, col,
+                   first_row + half * kTileRows / 2, 0, full, cache_policy(false));
         }
       }
-      __syncwarp();
-      rows.load(phase == Phase::down ? params.buffers.h : params.buffers.x, step, stage,
-                shared.row_scales[stages.index()], params.schedule.flags);
+      if (!boxed) rows.load_codes(stage);
+      rows.load_scales(shared.row_scales[stages.index()]);
       full.arrive_after_copies();
-      if (++step == steps) {
-        step = 0;
+      col += kStepCols;
+      rows.advance(1);
+      if (col == cols) {
+        col = 0;
+        rows.advance(-cols / kStepCols);
         output += kTileOutputs;
       }
     }

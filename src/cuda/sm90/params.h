@@ -17,6 +17,7 @@
 namespace octomoe::cuda::sm90 {
 
 inline constexpr int kTileRows = 128;     ///< Sorted rows in a tile, at most.
+inline constexpr int kMaxNarrowRows = 64;  ///< More rows make a wide tile.
 inline constexpr int kHalfOutputs = 128;  ///< Weight rows in each half of a tile.
 inline constexpr int kTileOutputs = 2 * kHalfOutputs;
 inline constexpr int kStepCols = core::kActivationBlock;
@@ -98,6 +99,7 @@ struct Operand {
 struct GemmParams : Params {
   Schedule schedule;
   std::array<Operand, 3> operands;  ///< Gate, up and down.
+  CUtensorMap h_map;  ///< A box is one step of half a tile's rows.
 };
 
 void prepare(const Queue& queue, const Params& params, bool stage_x);

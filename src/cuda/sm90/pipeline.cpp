@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "core/arena.h"
 #include "core/backend.h"
@@ -41,8 +42,10 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
           .partial_stride = partial_stride};
 }
 
-/// A box is one step of one half of a tile. What lies past the matrix's edge reads as zero.
-CUtensorMap weight_map(const core::Matrix& matrix, int experts) {
+/// Describes bytes of shape `sizes` (columns, rows, matrices), to be read in boxes of one step of
+/// `box_rows` rows. What lies past an edge reads as zero.
+CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> sizes,
+                       std::array<std::int64_t, 2> strides_bytes, cuuint32_t box_rows) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -50,19 +53,18 @@ CUtensorMap weight_map(const core::Matrix& matrix, int experts) {
           "looking up cuTensorMapEncodeTiled");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const auto wide = [](std::int64_t value) { return static_cast<cuuint64_t>(value); };
-  const std::array sizes = {wide(matrix.cols), wide(matrix.rows), wide(experts)};
-  const std::array strides = {wide(matrix.row_stride_bytes), wide(matrix.expert_stride_bytes)};
-  const std::array<cuuint32_t, 3> box = {kStepCols, kHalfOutputs, 1};
+  const auto unsigned_sizes = std::bit_cast<std::array<cuuint64_t, 3>>(sizes);
+  const auto strides = std::bit_cast<std::array<cuuint64_t, 2>>(strides_bytes);
+  const std::array<cuuint32_t, 3> box = {kStepCols, box_rows, 1};
   const std::array<cuuint32_t, 3> element_strides = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::uint8_t*>(matrix.data),
-             sizes.data(), strides.data(), box.data(), element_strides.data(),
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::uint8_t*>(data),
+             unsigned_sizes.data(), strides.data(), box.data(), element_strides.data(),
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             static_cast<CUtensorMapL2promotion>(knob("PROMO", 3)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw DeviceError(core::join("CUDA failed while describing the weights to TMA: error ",
+    throw DeviceError(core::join("CUDA failed while describing a tensor to TMA: error ",
                                  static_cast<int>(status), "."));
   }
   return map;
@@ -78,7 +80,8 @@ bool has_output_terms(const core::Matrix& matrix) {
 }
 
 Operand make_operand(const core::Matrix& matrix, int experts) {
-  return {weight_map(matrix, experts), matrix, steps(matrix.cols), has_channel_scales(matrix),
+  return {tensor_map(matrix.data, {matrix.cols, matrix.rows, experts},
+ {matrix.row_stride_bytes, matrix.expert_stride_bytes}, kHalfOutputs), matrix, steps(matrix.cols), has_channel_scales(matrix),
           has_output_terms(matrix)};
 }
 
@@ -104,7 +107,7 @@ Schedule make_schedule(const core::Layer& layer, int sms) {
 /// Whether the caller's x is already what the GEMM reads.
 bool is_ready(const core::Rows& x, int hidden) {
   return x.values.dtype == DType::fp8 && x.values.is_aligned(16) && hidden % kStepCols == 0 &&
-         x.scales.dtype == DType::fp32 && (x.values.row_stride | x.scales.row_stride) >> 30 == 0;
+         x.scales.dtype == DType::fp32 && (x.values.row_stride | x.scales.col_stride) >> 31 == 0;
 }
 
 }  // namespace
@@ -138,10 +141,13 @@ std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          std::byte* workspace) {
   core::Arena arena(workspace);
-  GemmParams params{{layer, batch, carve(arena, layer, batch.tokens, batch.top_k)},
+  const Buffers buffers = carve(arena, layer, batch.tokens, batch.top_k);
+  const Fp8Rows& h = buffers.h;
+  GemmParams params{{layer, batch, buffers},
                     make_schedule(layer, queue.sms()),
                     {make_operand(layer.gate, layer.experts()), make_operand(layer.up, layer.experts()),
-                     make_operand(layer.down, layer.experts())}};
+                     make_operand(layer.down, layer.experts())},
+ tensor_map(h.codes, {h.stride, batch.slots(), 1}, {h.stride, h.stride * batch.slots()}, kTileRows / 2)};
   const core::Rows& x = batch.x;
   const bool ready = is_ready(x, layer.hidden());
   if (ready) {

@@ -147,7 +147,7 @@ __device__ __forceinline__ void describe_item(const GemmParams& params, Item& it
   for (int i = 0; i < kLaneRows; ++i) {
     const int row = i * kWarp + lane_index();
     if (item.phase == Phase::down) {
-      item.source_row[row] = item.first_row + row;
+      item.source_row[row] = item.first_row + min(row, item.rows - 1);
       item.slot[row] = rows[i].slot;
     } else {
       item.source_row[row] = params.batch.top_k.quotient(rows[i].slot);
@@ -165,9 +165,9 @@ __device__ __forceinline__ auto gate_up_done(const Params& params, int row_tile)
 __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared& shared) {
   for (Ring<kItems> ring;; ring.advance()) {
     Item& item = shared.items[ring.index()];
-    shared.item_free[ring.index()].wait(ring.emptied());
+    shared.item_free[ring.index()].wait_long(ring.emptied());
     // Claiming no earlier than needed leaves the last items to whichever blocks are free.
-    shared.item_wanted.wait((ring.count + 1) % 2);
+    shared.item_wanted.wait_long((ring.count + 1) % 2);
     if (lane_index() == 0) {
       Counters& counters = *params.buffers.counters;
       const int tiles = counters.tiles;
@@ -191,7 +191,7 @@ __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared&
 /// One thread runs this, so that the math warps never stall on a device-wide release.
 __device__ __forceinline__ void publish_items(const GemmParams& params, Shared& shared) {
   for (Ring<kItems> ring;; ring.advance()) {
-    shared.item_done[ring.index()].wait(ring.filled());
+    shared.item_done[ring.index()].wait_long(ring.filled());
     const Phase phase = shared.items[ring.index()].phase;
     if (phase == Phase::stop) return;
     const int row_tile = shared.items[ring.index()].row_tile;

@@ -65,9 +65,10 @@ struct Shared {
   Barrier item_free[kItems];     ///< Nobody reads the item any more.
   Barrier item_wanted;           ///< The loader is near the end of its item.
 
+  unsigned prof[12][8];  // KNOB
   __device__ void init_barriers() {
     for (int i = 0; i < kStages; ++i) {
-      stage_full[i].init(kLoaderThreads + 1);
+      stage_full[i].init(kLoaderThreads + 2);
       stage_empty[i].init(kMathWarps);
     }
     for (int i = 0; i < kItems; ++i) {
@@ -80,6 +81,14 @@ struct Shared {
   }
 };
 
+__device__ unsigned profile[132][12][8];  // KNOB
+__device__ __forceinline__ void tick(Shared& shared, int i, int sign) {  // KNOB
+#ifdef PROF  // KNOB
+  unsigned t; asm volatile("mov.u32 %0, %%clock;" : "=r"(t)::"memory");  // KNOB
+  if (i == 7) asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)::"memory");  // KNOB
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p red.shared.add.u32 [%0], %1;}" ::"r"(shared_address(&shared.prof[threadIdx.x / 32][i])), "r"(sign * t) : "memory");  // KNOB
+#endif  // KNOB
+}  // KNOB
 static_assert(sizeof(Shared) <= 227 << 10);
 
 __device__ __forceinline__ const Operand& half_operand(const GemmParams& params, Phase phase, int half) {
