@@ -1,13 +1,14 @@
 # `make run` and `make test` set up everything they need, in .venv and build/.
 PYTHON ?= python3
 WERROR ?= OFF
+OCTOMOE_CUDA ?= AUTO
 BIN := .venv/bin
 BUILD := build/dev
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
-	-Ccmake.define.OCTOMOE_WERROR=$(WERROR)
+	-Ccmake.define.OCTOMOE_WERROR=$(WERROR) -Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA)
 
 .PHONY: run test lint format clean
 

@@ -37,7 +37,9 @@ class Torch {
     if (api_->major != 1) throw nb::import_error("octomoe needs a PyTorch with DLPack version 1.");
   }
 
-  [[nodiscard]] bool is_tensor(nb::handle object) const { return nb::isinstance(object, tensor_type_); }
+  [[nodiscard]] bool is_tensor(nb::handle object) const {
+    return nb::isinstance(object, tensor_type_);
+  }
 
   /// Errors name the argument as "call: owner name".
   Tensor view(nb::handle object, const char* call, const char* name, const char* owner = "") const {
@@ -49,27 +51,34 @@ class Torch {
       return nb::str(nb::handle(value)).c_str();
     };
     if (!is_tensor(object)) {
-      throw TypeError(message("is a " + std::string(nb::inst_name(object).c_str()) + ", but must be a torch.Tensor."));
+      throw TypeError(message("is a " + std::string(nb::inst_name(object).c_str()) +
+                              ", but must be a torch.Tensor."));
     }
     nb::dlpack::dltensor source;
     if (api_->view(object.ptr(), &source) != 0) {
       PyErr_Clear();
-      throw TypeError(message("has layout " + attribute("layout") + " and dtype " + attribute("dtype") +
-                              " on " + attribute("device") + ", but must be a plain strided tensor with data."));
+      throw TypeError(message("has layout " + attribute("layout") + " and dtype " +
+                              attribute("dtype") + " on " + attribute("device") +
+                              ", but must be a plain strided tensor with data."));
     }
     const std::optional<DType> dtype = dtype_of(source.dtype);
     if (!dtype) {
-      throw TypeError(message("has dtype " + attribute("dtype") + ", which octomoe does not take; " +
-                              "expected a float type (FP8 as float8_e4m3fn), or int32 or int64 for ids."));
+      throw TypeError(
+          message("has dtype " + attribute("dtype") + ", which octomoe does not take; " +
+                  "expected a float type (FP8 as float8_e4m3fn), or int32 or int64 for ids."));
     }
     const std::int32_t kind = source.device.device_type;
     if (kind != kCpu && kind != kCuda && kind != kPinned) {
-      throw ValueError(message("is on " + attribute("device") + ", but must be on the CPU or a CUDA device."));
+      throw ValueError(
+          message("is on " + attribute("device") + ", but must be on the CPU or a CUDA device."));
     }
     if (source.ndim > kMaxRank) {
-      throw ValueError(message("has shape " + attribute("shape") + ", but may have at most 8 axes."));
+      throw ValueError(
+          message("has shape " + attribute("shape") + ", but may have at most 8 axes."));
     }
-    Tensor tensor{.data = static_cast<char*>(source.data) + source.byte_offset, .dtype = *dtype, .rank = source.ndim};
+    Tensor tensor{.data = static_cast<char*>(source.data) + source.byte_offset,
+                  .dtype = *dtype,
+                  .rank = source.ndim};
     if (kind == kCuda) tensor.device = {DeviceKind::cuda, source.device.device_id};
     std::copy_n(source.shape, source.ndim, tensor.shape.begin());
     std::copy_n(source.strides, source.ndim, tensor.stride.begin());
@@ -104,10 +113,10 @@ class Torch {
       std::uint8_t bits;
       DType dtype;
     };
-    static constexpr Row kRows[] = {{4, 16, DType::bf16}, {2, 32, DType::fp32}, {10, 8, DType::fp8},
-                                    {0, 32, DType::int32}, {0, 64, DType::int64}, {1, 8, DType::uint8},
-                                    {2, 16, DType::fp16}, {2, 64, DType::fp64}, {14, 8, DType::e8m0},
-                                    {0, 8, DType::int8}};
+    static constexpr Row kRows[] = {
+        {4, 16, DType::bf16},  {2, 32, DType::fp32}, {10, 8, DType::fp8},  {0, 32, DType::int32},
+        {0, 64, DType::int64}, {1, 8, DType::uint8}, {2, 16, DType::fp16}, {2, 64, DType::fp64},
+        {14, 8, DType::e8m0},  {0, 8, DType::int8}};
     for (const Row& row : kRows) {
       if (type.code == row.code && type.bits == row.bits && type.lanes == 1) return row.dtype;
     }

@@ -57,7 +57,8 @@ Weight to_weight(nb::handle spec, const char* call, const char* owner = "") {
                 .block = fields.value<std::optional<Extent>>(),
                 .zero = fields.optional_tensor("zero"),
                 .bias = fields.optional_tensor("bias")};
-  if (const auto format = fields.value<std::optional<int>>()) weight.format = static_cast<Format>(*format);
+  if (const auto format = fields.value<std::optional<int>>())
+    weight.format = static_cast<Format>(*format);
   weight.offset = fields.value<Extent>();
   return weight;
 }
@@ -117,8 +118,8 @@ auto on_device(Device device, Run run) {
 
 /// `tensors` is (x, ids, weights, out), or (x, logits, out) when there is a `router_spec`.
 /// `workspace` is a tensor, or a function from a number of bytes to one.
-void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors, nb::handle options_spec,
-         nb::handle workspace) {
+void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors,
+         nb::handle options_spec, nb::handle workspace) {
   const bool routes = !router_spec.is_none();
   const char* call = routes ? "moe" : "experts";
   const Experts experts = to_experts(experts_spec);
@@ -134,7 +135,8 @@ void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors, nb
   if (PyCallable_Check(workspace.ptr()) != 0) {
     std::int64_t tokens = 1;
     for (int axis = 0; axis + 1 < x.rank; ++axis) tokens *= x.shape[axis];
-    const std::int64_t top_k = router ? router->top_k() : routing.shape[std::max(routing.rank, 1) - 1];
+    const std::int64_t top_k =
+        router ? router->top_k() : routing.shape[std::max(routing.rank, 1) - 1];
     std::size_t bytes = 0;
     try {
       bytes = experts.workspace_bytes(tokens, top_k);
@@ -156,7 +158,8 @@ void run_reference(nb::handle experts_spec, nb::handle tensors, nb::handle optio
   const Experts experts = to_experts(experts_spec);
   const CallOptions options = to_options(options_spec, "reference");
   Fields fields(tensors, "reference");
-  const std::array views = {fields.tensor("x"), fields.tensor("ids"), fields.tensor("weights"), fields.tensor("out")};
+  const std::array views = {fields.tensor("x"), fields.tensor("ids"), fields.tensor("weights"),
+                            fields.tensor("out")};
   on_device({}, [&](const Context& context) {
     reference(experts, views[0], views[1], views[2], views[3], options, context);
   });
@@ -165,8 +168,10 @@ void run_reference(nb::handle experts_spec, nb::handle tensors, nb::handle optio
 void route(nb::handle router_spec, nb::handle tensors) {
   const Router router = to_router(router_spec);
   Fields fields(tensors, "router");
-  const std::array views = {fields.tensor("logits"), fields.tensor("ids"), fields.tensor("weights")};
-  on_device(views[0].device, [&](const Context& context) { router(views[0], views[1], views[2], context); });
+  const std::array views = {fields.tensor("logits"), fields.tensor("ids"),
+                            fields.tensor("weights")};
+  on_device(views[0].device,
+            [&](const Context& context) { router(views[0], views[1], views[2], context); });
 }
 
 void translate(const std::exception_ptr& error, void* /*payload*/) {
@@ -183,7 +188,8 @@ void define(nb::module_& module) {
   module.def("version", version);
   module.def("built_with_cuda", built_with_cuda);
   module.def("cpu_isa", cpu_isa);
-  module.def("check_weight", [](nb::handle spec) { return static_cast<int>(check(to_weight(spec, "Weight"))); });
+  module.def("check_weight",
+             [](nb::handle spec) { return static_cast<int>(check(to_weight(spec, "Weight"))); });
   module.def("check_experts", [](nb::handle spec) { to_experts(spec); });
   module.def("check_router", [](nb::handle spec) { to_router(spec); });
   module.def("explain", [](nb::handle spec, std::int64_t tokens, std::int64_t top_k) {

@@ -53,7 +53,9 @@ def record(layers: list[int]) -> dict[int, Block]:
     blocks = {}
     for layer in layers:
 
-        def keep(module: torch.nn.Module, inputs: tuple, output: torch.Tensor, layer: int = layer) -> None:
+        def keep(
+            module: torch.nn.Module, inputs: tuple, output: torch.Tensor, layer: int = layer
+        ) -> None:
             blocks[layer] = {
                 "gate_up": module.experts.gate_up_proj.bfloat16(),  # As the checkpoint has them.
                 "down": module.experts.down_proj.bfloat16(),
@@ -82,13 +84,19 @@ def compare(block: Block, device: torch.device, precision: str) -> Errors:
 
     own = row_errors(om.reference(experts, x, *router(logits)))
     kernel = experts.explain(len(x), TOP_K).kernel
-    return Errors(kernel, row_errors(block["output"]).median().item(), own.median().item(), own.max().item())
+    return Errors(
+        kernel, row_errors(block["output"]).median().item(), own.median().item(), own.max().item()
+    )
 
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--layers", type=int, nargs="+", choices=range(24), metavar="N", default=[0, 12, 23])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "--layers", type=int, nargs="+", choices=range(24), metavar="N", default=[0, 12, 23]
+    )
     parser.add_argument("--device", default="auto")
     parser.add_argument("--save", type=Path, metavar="FILE")
     parser.add_argument("--load", type=Path, metavar="FILE")
@@ -101,7 +109,9 @@ def main() -> None:
             layer, name = key.split(".")
             blocks.setdefault(int(layer), {})[name] = tensor
     if arguments.save:
-        tensors = {f"{layer}.{name}": block[name] for layer, block in blocks.items() for name in block}
+        tensors = {
+            f"{layer}.{name}": block[name] for layer, block in blocks.items() for name in block
+        }
         save_file(tensors, arguments.save)
 
     print(f"{MODEL} on {describe(device)['device']}; relative errors of the median token")

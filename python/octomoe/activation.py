@@ -35,7 +35,11 @@ class Activation:
 
     def _spec(self) -> arguments.Spec:
         def per_expert(name: str, value: object) -> float | torch.Tensor:
-            return value if isinstance(value, torch.Tensor) else arguments.number("Activation", name, value)
+            return (
+                value
+                if isinstance(value, torch.Tensor)
+                else arguments.number("Activation", name, value)
+            )
 
         return (
             arguments.choice("Activation", "kind", self.kind, KINDS),

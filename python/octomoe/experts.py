@@ -98,7 +98,9 @@ class Experts:
         else:
             first = _as_weight("gate_up", gate_up)
         if not isinstance(activation, Activation):
-            activation = Activation(KINDS[arguments.choice("Experts", "activation", activation, KINDS)])
+            activation = Activation(
+                KINDS[arguments.choice("Experts", "activation", activation, KINDS)]
+            )
         vars(self).update(
             gate_up=first,
             down=_as_weight("down", down),
@@ -175,7 +177,9 @@ class Experts:
 
     def explain(self, tokens: int, top_k: int) -> Plan:
         """The plan for a batch of that size."""
-        kernel, precision, *rest = _native.explain(self._spec, *_batch_size("explain", tokens, top_k))
+        kernel, precision, *rest = _native.explain(
+            self._spec, *_batch_size("explain", tokens, top_k)
+        )
         return Plan(kernel, PRECISIONS[precision], *rest)
 
     def _run(

@@ -45,6 +45,8 @@ def reference(
     spec = _on_cpu(options.spec("reference", x))
     result = options.new_result(x, top_k_of("reference", ids), torch.float64)
     if out is not None and arguments.tensor("reference", "out", out).shape != result.shape:
-        raise ValueError(f"reference: out has shape {list(out.shape)}, but must be {list(result.shape)}.")
+        raise ValueError(
+            f"reference: out has shape {list(out.shape)}, but must be {list(result.shape)}."
+        )
     _native.reference(_on_cpu(experts._spec), (x, _on_cpu(ids), _on_cpu(weights), result), spec)
     return result if out is None else out.copy_(result)

@@ -42,7 +42,11 @@ class Weight:
         object.__setattr__(self, "format", FORMATS[_native.check_weight(self._spec())])
 
     def _spec(self) -> arguments.Spec:
-        code = None if self.format is None else arguments.choice("Weight", "format", self.format, FORMATS)
+        code = (
+            None
+            if self.format is None
+            else arguments.choice("Weight", "format", self.format, FORMATS)
+        )
         return (self.data, self.scale, self.block, self.zero, self.bias, code, self.offset)
 
     def dequantize(self) -> torch.Tensor:

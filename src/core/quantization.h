@@ -51,7 +51,8 @@ struct Quantization {
     return load_float(values.data, values.dtype,
                       expert * values_expert_stride + values.index(row, col));
   }
-  /// NaN counts as infinite, so that it spoils its block's scale: kernels read its code as a number.
+  /// NaN counts as infinite, so that it spoils its block's scale: kernels read its code as a
+  /// number.
   [[nodiscard]] OCTOMOE_INLINE float magnitude(int expert, int row, int col) const {
     const float number = value(expert, row, col);
     return std::isnan(number) ? INFINITY : fabsf(number);

@@ -11,7 +11,8 @@ namespace {
 
 class CpuBackend final : public core::Backend {
  public:
-  [[nodiscard]] core::Choice plan(const core::Layer& layer, int /*tokens*/, int top_k) const override {
+  [[nodiscard]] core::Choice plan(const core::Layer& layer, int /*tokens*/,
+                                  int top_k) const override {
     const bool a8 = layer.precision == Precision::a8;
     return {.kernel = best_kernels().name,
             .reason = "the widest instructions that this CPU has and OCTOMOE_CPU_ISA allows",
@@ -30,11 +31,13 @@ class CpuBackend final : public core::Backend {
     run_layer(best_kernels(), layer, batch, workspace, core::thread_count(context));
   }
 
-  void route(const core::Routing& routing, Device /*device*/, const Context& context) const override {
+  void route(const core::Routing& routing, Device /*device*/,
+             const Context& context) const override {
     cpu::route(routing, core::thread_count(context));
   }
 
-  void quantize(const core::Quantization& job, Device /*device*/, const Context& context) const override {
+  void quantize(const core::Quantization& job, Device /*device*/,
+                const Context& context) const override {
     cpu::quantize(job, core::thread_count(context));
   }
 
@@ -49,7 +52,8 @@ class CpuBackend final : public core::Backend {
     const Kernels& kernels = best_kernels();
 #pragma omp parallel for num_threads(core::thread_count(context)) schedule(dynamic)
     for (std::size_t first = 0; first < bytes; first += kPieceBytes) {
-      [[maybe_unused]] const volatile auto seen = kernels.read(data + first, std::min(kPieceBytes, bytes - first));
+      [[maybe_unused]] const volatile auto seen =
+          kernels.read(data + first, std::min(kPieceBytes, bytes - first));
     }
   }
 };

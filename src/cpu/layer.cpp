@@ -82,7 +82,8 @@ class Tasks {
 
 class Chunk {
  public:
-  Chunk(const Kernels& kernels, const core::Layer& layer, const core::Batch& batch, core::Arena arena)
+  Chunk(const Kernels& kernels, const core::Layer& layer, const core::Batch& batch,
+        core::Arena arena)
       : kernels_(kernels),
         layer_(layer),
         batch_(batch),
@@ -99,8 +100,9 @@ class Chunk {
     const int features = tile_rows(layer_.gate);
     const int tiles = core::ceil_div(layer_.intermediate(), features);
     gate_up_tasks_.share(group_count_ * tiles, [&](int task, int upcoming) {
-      gate_up(buffers_.groups[task / tiles], task % tiles * features, features,
-              layer_.gate.row(buffers_.groups[upcoming / tiles].expert, upcoming % tiles * features));
+      gate_up(
+          buffers_.groups[task / tiles], task % tiles * features, features,
+          layer_.gate.row(buffers_.groups[upcoming / tiles].expert, upcoming % tiles * features));
     });
 #pragma omp barrier
     if (layer_.precision == Precision::a8) {
@@ -161,7 +163,8 @@ class Chunk {
     for (int col = 0; col < hidden; ++col) row[col] = core::load_float(source, dtype, col);
     std::fill_n(row + hidden, kInputPadding, 0.0F);
     if (x.scales) {
-      for (int col = 0; col < hidden; ++col) row[col] *= x.scales.at(token, col / core::kActivationBlock);
+      for (int col = 0; col < hidden; ++col)
+        row[col] *= x.scales.at(token, col / core::kActivationBlock);
     } else if (layer_.precision == Precision::a8) {
       round_to_fp8(row, hidden);
     }
@@ -208,10 +211,10 @@ class Chunk {
       for (int i = 0; i < group.rows; ++i) inputs[i] = h_row(group.first_row + i);
       const bool last = index + 1 == group_count_;
       TileSums sums;
-      kernels_.multiply({&matrix, group.expert, first, count, inputs, group.rows,
-                         matrix.row(buffers_.groups[last ? 0 : index + 1].expert,
-                                    last ? upcoming_first : first)},
-                        sums);
+      kernels_.multiply(
+          {&matrix, group.expert, first, count, inputs, group.rows,
+           matrix.row(buffers_.groups[last ? 0 : index + 1].expert, last ? upcoming_first : first)},
+          sums);
       float bias[kMaxTileRows];
       for (int r = 0; r < count; ++r) bias[r] = matrix.bias_at(group.expert, first + r);
 
@@ -230,7 +233,8 @@ class Chunk {
 
     if (batch_.combine) {
       for (int token = 0; token < batch_.tokens; ++token) {
-        store(token, first, count, totals + std::int64_t{token} * width, batch_.add && token < live_tokens_);
+        store(token, first, count, totals + std::int64_t{token} * width,
+              batch_.add && token < live_tokens_);
       }
       return;
     }
@@ -264,7 +268,8 @@ class Chunk {
 }  // namespace
 
 int max_chunk_tokens(const core::Layer& layer, int top_k) {
-  const std::int64_t token_bytes = (padded(layer.hidden()) + top_k * padded(layer.intermediate())) * 4;
+  const std::int64_t token_bytes =
+      (padded(layer.hidden()) + top_k * padded(layer.intermediate())) * 4;
   return std::min(static_cast<int>(kChunkBytes / token_bytes), core::kMaxChunkSlots / top_k);
 }
 

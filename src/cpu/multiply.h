@@ -66,7 +66,8 @@ class Multiplier {
 
   /// Calls visit(begin, end, scale offset) for each run of columns that shares a scale.
   template <class Visit>
-  static OCTOMOE_INLINE void for_each_run(const core::Scales& scales, int begin, int end, Visit visit) {
+  static OCTOMOE_INLINE void for_each_run(const core::Scales& scales, int begin, int end,
+                                          Visit visit) {
     for (int block = scales.col_block(begin); begin < end; ++block) {
       const int run_end = least(end, (block + 1) * scales.block_cols - scales.first_col);
       visit(begin, run_end, block * scales.col_stride);
@@ -139,12 +140,14 @@ class Multiplier {
         for (int lane = 0; lane < kLineBytes; lane += kLanes) add(col + lane, whole);
       }
       for (; col + kLanes <= end; col += kLanes) add(col, whole);
-      if (col < end) add(col, [&](const std::uint8_t* from) { return decode_part(from, end - col); });
+      if (col < end)
+        add(col, [&](const std::uint8_t* from) { return decode_part(from, end - col); });
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
         const Vector scale = scale_at(matrix.scales, scale_index[r] + scale_offset) - Vector{};
 #pragma GCC unroll 8
-        for (int i = 0; i < kInputs; ++i) totals[i][r] = Isa::multiply_add(partial[i][r], scale, totals[i][r]);
+        for (int i = 0; i < kInputs; ++i)
+          totals[i][r] = Isa::multiply_add(partial[i][r], scale, totals[i][r]);
       }
     });
     for (int i = 0; i < kInputs; ++i) {
@@ -204,7 +207,8 @@ class Multiplier {
         for (int r = 0; r < 4; ++r) {
           const Vector weights = load(&panel[row + r][col - begin]);
 #pragma GCC unroll 8
-          for (int i = 0; i < kInputs; ++i) partial[i][r] = Isa::multiply_add(weights, values[i], partial[i][r]);
+          for (int i = 0; i < kInputs; ++i)
+            partial[i][r] = Isa::multiply_add(weights, values[i], partial[i][r]);
         }
       }
 #pragma GCC unroll 8

@@ -52,7 +52,8 @@ void route_token(const core::Routing& routing, int token) {
     }
     group_ranks[group] = core::rank_of(keys.score(routing.group_score, size));
   }
-  for (int kept = 0; kept < routing.top_groups; ++kept) take_best(group_ranks.data(), routing.groups);
+  for (int kept = 0; kept < routing.top_groups; ++kept)
+    take_best(group_ranks.data(), routing.groups);
   for (int e = 0; e < routing.experts; ++e) {
     if (group_ranks[e / size] != core::kExcluded) ranks[e] = core::kExcluded;
   }

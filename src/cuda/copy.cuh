@@ -20,16 +20,11 @@ __device__ __forceinline__ std::uint64_t read_once_policy() {
   return policy;
 }
 
-__device__ __forceinline__ void copy_16(std::uint32_t target, const void* source, std::uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "l"(policy) : "memory");
-}
-
-__device__ __forceinline__ void copy_row(std::uint32_t target, const void* source) {
-#ifdef PF
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
-#else
-  copy_16(target, source);
-#endif
+__device__ __forceinline__ void copy_16(std::uint32_t target, const void* source,
+                                        std::uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target),
+               "l"(source), "l"(policy)
+               : "memory");
 }
 
 /// Reads only the first `bytes`, and stores zeros for the rest.

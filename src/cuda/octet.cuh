@@ -44,9 +44,10 @@ __device__ __forceinline__ uint4 pack(const Octet& values, DType dtype) {
   std::uint32_t words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    words[i] = dtype == DType::bf16 ? pack_bf16(values[2 * i], values[2 * i + 1])
-                                    : core::bit_cast<std::uint32_t>(
-                                          __floats2half2_rn(values[2 * i], values[2 * i + 1]));
+    words[i] =
+        dtype == DType::bf16
+            ? pack_bf16(values[2 * i], values[2 * i + 1])
+            : core::bit_cast<std::uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
   }
   return make_uint4(words[0], words[1], words[2], words[3]);
 }

@@ -23,9 +23,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
     };
     float largest = 0;
-    for_each_element([&](int row, int col) {
-      largest = fmaxf(largest, job.magnitude(block.expert, row, col));
-    });
+    for_each_element(
+        [&](int row, int col) { largest = fmaxf(largest, job.magnitude(block.expert, row, col)); });
     const float scale = core::fp8_scale(max_over_lanes<kWarp>(largest));
     if (lane_index() == 0) job.set_scale(block, scale);
     for_each_element([&](int row, int col) { job.set_code(block.expert, row, col, scale); });

@@ -99,7 +99,7 @@ __host__ __device__ int shared_words(const core::Routing& routing) {
   return 2 * routing.experts + routing.groups;
 }
 
-__global__ void __launch_bounds__(kMaxWarps * kWarp, 1)
+__global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
     route_kernel(const __grid_constant__ core::Routing routing) {
   extern __shared__ float shared[];
   float* scores = shared + warp_index() * shared_words(routing);
@@ -152,10 +152,10 @@ __global__ void __launch_bounds__(kMaxWarps * kWarp, 1)
 void route(const Queue& queue, const core::Routing& routing) {
   const std::size_t warp_bytes = shared_words(routing) * sizeof(float);
   const int warps = warp_bytes * kMaxWarps <= 48 << 10 ? kMaxWarps : 1;
-  queue.launch(route_kernel,
-               {core::ceil_div<std::int64_t>(routing.tokens, warps), warps * kWarp,
-                warps * warp_bytes},
-               routing);
+  queue.launch(
+      route_kernel,
+      {core::ceil_div<std::int64_t>(routing.tokens, warps), warps * kWarp, warps * warp_bytes},
+      routing);
 }
 
 }  // namespace octomoe::cuda

@@ -63,8 +63,9 @@ void Queue::launch(const void* kernel, Shape shape, const void* params, bool ear
   }
   if (shape.shared_bytes > kDefaultSharedBytes) {
     // Always the most, so that calls from other threads cannot lower it under this launch.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
-          "reserving shared memory");
+    check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+        "reserving shared memory");
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -6,16 +6,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 
 #include "octomoe/tensor.h"
 
 namespace octomoe::cuda {
-
-inline int knob(const char* name, int value) {  // KNOB
-  const char* text = std::getenv(name);  // KNOB
-  return text != nullptr ? std::atoi(text) : value;  // KNOB
-}  // KNOB
 
 /// Throws DeviceError unless `status` is success. `action` completes "CUDA failed while ...".
 void check(cudaError_t status, const char* action);

@@ -16,7 +16,8 @@ Vector multiply(const core::Matrix& matrix, int expert, const Vector& input, int
   for (int row = 0; row < matrix.rows; ++row) {
     double sum = 0;
     for (int col = 0; col < matrix.cols; ++col) {
-      sum += double{matrix.code(expert, row, col)} * matrix.scales.at(expert, row, col) * input[col];
+      sum +=
+          double{matrix.code(expert, row, col)} * matrix.scales.at(expert, row, col) * input[col];
     }
     output[row] = sum;
   }

@@ -20,7 +20,8 @@ float decode(int code) { return fp8_to_float(static_cast<std::uint8_t>(code)); }
 TEST(Fp8, EveryCodeHasItsDefinedValue) {
   for (int code = 0; code <= kLargestCode; ++code) {
     const int exponent = code / 8;
-    const double value = exponent == 0 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, exponent - 10);
+    const double value =
+        exponent == 0 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, exponent - 10);
     EXPECT_EQ(decode(code), value) << code;
     EXPECT_EQ(decode(code + 0x80), -value) << code;
   }

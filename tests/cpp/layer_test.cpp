@@ -59,7 +59,8 @@ struct Case {
         ids(DType::int32, {tokens, kTopK}),
         weights(DType::fp32, {tokens, kTopK}),
         out(DType::fp32, {tokens, hidden}),
-        workspace(DType::uint8, {static_cast<std::int64_t>(experts.workspace_bytes(tokens, kTopK))}) {
+        workspace(DType::uint8,
+                  {static_cast<std::int64_t>(experts.workspace_bytes(tokens, kTopK))}) {
     fill_gaussian(x, 1, 1);
     fill_gaussian(logits, 1, 2);
     router(logits.tensor(), ids.tensor(), weights.tensor());
@@ -105,7 +106,8 @@ TEST_P(EveryIsa, MatchesTheReferenceInEveryRow) {
 INSTANTIATE_TEST_SUITE_P(Cpu, EveryIsa,
                          ::testing::Combine(::testing::Values("portable", "avx2", "avx512"),
                                             ::testing::Values(Sizes{1, 256, 128}, Sizes{3, 7, 5},
-                                                              Sizes{9, 129, 65}, Sizes{201, 1031, 33})));
+                                                              Sizes{9, 129, 65},
+                                                              Sizes{201, 1031, 33})));
 
 TEST(Errors, NameTheArgumentAndLeaveTheOutputAlone) {
   const Case c(2, 16, 16);
@@ -137,10 +139,13 @@ TEST(Errors, MalformedViewsAreRefused) {
 
 TEST(Empty, NullPointersAreLegalWithoutTokens) {
   const Case c(1, 16, 16);
-  const auto empty = [](DType dtype, int cols) { return Tensor::contiguous(nullptr, dtype, {0, cols}); };
+  const auto empty = [](DType dtype, int cols) {
+    return Tensor::contiguous(nullptr, dtype, {0, cols});
+  };
   EXPECT_EQ(c.experts.workspace_bytes(0, kTopK), 0U);
-  EXPECT_NO_THROW(c.experts(empty(DType::bf16, 16), empty(DType::int32, kTopK), empty(DType::fp32, kTopK),
-                            empty(DType::bf16, 16), empty(DType::uint8, 1)));
+  EXPECT_NO_THROW(c.experts(empty(DType::bf16, 16), empty(DType::int32, kTopK),
+                            empty(DType::fp32, kTopK), empty(DType::bf16, 16),
+                            empty(DType::uint8, 1)));
 }
 
 }  // namespace

@@ -10,12 +10,26 @@ import octomoe as om
 from model import FP8
 
 
-def random_weight(experts, rows, cols, device, *, scales=(128, 128), scale_dtype=torch.float32, bias=False, offset=(0, 0), row_padding=0):
+def random_weight(
+    experts,
+    rows,
+    cols,
+    device,
+    *,
+    scales=(128, 128),
+    scale_dtype=torch.float32,
+    bias=False,
+    offset=(0, 0),
+    row_padding=0,
+):
     """Values of about unit variance over a row. Neighbouring scales differ widely, and some are
     negative, so that a kernel that takes the wrong one is far off."""
     block = scales if isinstance(scales, tuple) else None
     if block:
-        grid = [-(-(start + size) // step) for start, size, step in zip(offset, (rows, cols), block, strict=True)]
+        grid = [
+            -(-(start + size) // step)
+            for start, size, step in zip(offset, (rows, cols), block, strict=True)
+        ]
     else:
         grid = {"tensor": [], "halves": [2], "channel": [rows, 1]}[scales]
     scale = 2 ** (2 * torch.rand(experts, *grid, device=device) - 1) / (16 * cols**0.5)
@@ -53,7 +67,9 @@ class Case:
         shape = self.x.shape if options.get("combine", True) else (*self.ids.shape, self.x.shape[1])
         dtype = torch.bfloat16 if self.x.dtype == FP8 else self.x.dtype
         out = torch.full(shape, torch.nan, dtype=dtype, device=self.x.device)
-        return self.experts(self.x, self.ids, self.weights, **{"out": out, "workspace": scratch} | options)
+        return self.experts(
+            self.x, self.ids, self.weights, **{"out": out, "workspace": scratch} | options
+        )
 
     def reference(self):
         return om.reference(self.experts, self.x, self.ids, self.weights, **self.options)
@@ -62,11 +78,28 @@ class Case:
         return model.layer(self.experts, self.x, self.ids, self.weights, a8=a8, **self.options)
 
 
-def make_case(backend, *, tokens=5, experts=4, top_k=2, hidden=256, intermediate=256, layout="gate_up", pair=False, total=None, dtype=torch.bfloat16, shard_offset=0, activation="silu", **weight_options):
+def make_case(
+    backend,
+    *,
+    tokens=5,
+    experts=4,
+    top_k=2,
+    hidden=256,
+    intermediate=256,
+    layout="gate_up",
+    pair=False,
+    total=None,
+    dtype=torch.bfloat16,
+    shard_offset=0,
+    activation="silu",
+    **weight_options,
+):
     device = backend.device
 
     def weight(rows, cols, offset, **overrides):
-        return random_weight(experts, rows, cols, device, offset=offset, **weight_options | overrides)
+        return random_weight(
+            experts, rows, cols, device, offset=offset, **weight_options | overrides
+        )
 
     if pair:
         first = tuple(weight(intermediate, hidden, (shard_offset, 0)) for _ in range(2))
@@ -74,7 +107,9 @@ def make_case(backend, *, tokens=5, experts=4, top_k=2, hidden=256, intermediate
         first = weight(intermediate * (1 if layout == "ungated" else 2), hidden, (0, 0))
     overrides = {"scales": "tensor"} if weight_options.get("scales") == "halves" else {}
     down = weight(hidden, intermediate, (0, shard_offset), **overrides)
-    layer = om.Experts(first, down, layout=layout, activation=activation, precision=backend.precision)
+    layer = om.Experts(
+        first, down, layout=layout, activation=activation, precision=backend.precision
+    )
     x = torch.randn(tokens, hidden, device=device).to(dtype)
     ids = torch.rand(tokens, total or experts, device=device).topk(top_k).indices.int()
     return Case(layer, x, ids, torch.rand(tokens, top_k, device=device) + 0.25)

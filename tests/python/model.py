@@ -17,7 +17,10 @@ def weight_values(weight, expert, interleaved=False):
     codes, scale = weight.data[expert].double(), scale_values(weight.scale[expert])
     row, col = (torch.arange(size, device=codes.device) for size in codes.shape)
     if weight.block:
-        row, col = (row + weight.offset[0]) // weight.block[0], (col + weight.offset[1]) // weight.block[1]
+        row, col = (
+            (row + weight.offset[0]) // weight.block[0],
+            (col + weight.offset[1]) // weight.block[1],
+        )
         return codes * scale[row][:, col]
     scale = scale.flatten()
     return codes * scale[row % len(scale) if interleaved else row * len(scale) // len(row)][:, None]
@@ -51,7 +54,11 @@ def activate(activation, expert, gate, up):
         "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh"),
         "relu2": lambda g: g.relu() ** 2,
     }[activation.kind]
-    h = function(gate.clamp(max=limit)) if activation.clamp == "input" else function(gate).clamp(max=limit)
+    h = (
+        function(gate.clamp(max=limit))
+        if activation.clamp == "input"
+        else function(gate).clamp(max=limit)
+    )
     return h if up is None else h * (up.clamp(-limit, limit) + beta)
 
 
@@ -62,7 +69,20 @@ def local_ids(experts, ids):
     return torch.where(known, experts.expert_map[ids.clamp(0, len(experts.expert_map) - 1)], -1)
 
 
-def layer(experts, x, ids, weights, *, a8=False, x_scale=None, scale=1.0, weight_on="output", combine=True, add=None, live_tokens=None):
+def layer(
+    experts,
+    x,
+    ids,
+    weights,
+    *,
+    a8=False,
+    x_scale=None,
+    scale=1.0,
+    weight_on="output",
+    combine=True,
+    add=None,
+    live_tokens=None,
+):
     def rounded(values):
         return dequantize_rows(*quantize_rows(values)) if a8 else values.double()
 
@@ -80,7 +100,10 @@ def layer(experts, x, ids, weights, *, a8=False, x_scale=None, scale=1.0, weight
         if isinstance(experts.gate_up, tuple):
             gate, up = (linear(weight, expert, rows) * on["gate_up"] for weight in experts.gate_up)
         else:
-            both = linear(experts.gate_up, expert, rows, experts.layout == "interleaved") * on["gate_up"]
+            both = (
+                linear(experts.gate_up, expert, rows, experts.layout == "interleaved")
+                * on["gate_up"]
+            )
             half = both.shape[1] // 2
             gate, up = {
                 "gate_up": (both[:, :half], both[:, half:]),

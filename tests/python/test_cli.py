@@ -35,17 +35,33 @@ def test_run(octomoe, monkeypatch, device):
 
 
 def test_bench_prints_a_table_and_writes_version_1(octomoe, tmp_path, device):
-    status, output = octomoe("bench", *SMALL, "--local-experts", "4", "--tokens", "1, 300", "--device", device)
+    status, output = octomoe(
+        "bench", *SMALL, "--local-experts", "4", "--tokens", "1, 300", "--device", device
+    )
     assert status == 0
     assert "custom, 300 tokens" in output.err
     assert output.out.count("custom") == 2
 
     (path,) = tmp_path.iterdir()
     document = json.loads(path.read_text())
-    assert (path.name, document["format"], document["version"]) == ("octomoe-bench.json", "octomoe-bench", 1)
+    assert (path.name, document["format"], document["version"]) == (
+        "octomoe-bench.json",
+        "octomoe-bench",
+        1,
+    )
     assert document["machine"]["torch"] == torch.__version__
     cell = document["cells"][1]
-    assert set(cell) == {"shape", "tokens", "precision", "touched_bytes", "operations", "read_us", "arithmetic_us", "ours", "peers"}
+    assert set(cell) == {
+        "shape",
+        "tokens",
+        "precision",
+        "touched_bytes",
+        "operations",
+        "read_us",
+        "arithmetic_us",
+        "ours",
+        "peers",
+    }
     assert cell["touched_bytes"] == 4 * 3 * 256 * 256 + 2 * 300 * 256 * 2
     assert cell["peers"]
     for timing in (cell["ours"], *cell["peers"]):
@@ -54,7 +70,18 @@ def test_bench_prints_a_table_and_writes_version_1(octomoe, tmp_path, device):
 
 
 def test_bench_prints_json(octomoe, tmp_path):
-    status, output = octomoe("bench", *SMALL, "--tokens", "2", "--device", "cpu", "--no-peers", "--json", "--output", "r.json")
+    status, output = octomoe(
+        "bench",
+        *SMALL,
+        "--tokens",
+        "2",
+        "--device",
+        "cpu",
+        "--no-peers",
+        "--json",
+        "--output",
+        "r.json",
+    )
     assert status == 0
     assert json.loads(output.out) == json.loads((tmp_path / "r.json").read_text())
 

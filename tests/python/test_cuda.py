@@ -8,6 +8,7 @@ from cases import Case, assert_right, make_case, overall_error, row_errors
 from conftest import Backend
 from octomoe.bench import data
 from octomoe.bench.shapes import SHAPES
+from variants import VARIANTS
 
 ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
 
@@ -20,7 +21,12 @@ ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
         ("a8", 1, {}, ("sm90_wgmma", "a8")),
         ("a16", 4096, {}, ("decode_mma", "a16")),
         ("auto", 1, {"hidden": 2880, "intermediate": 176}, ("decode_mma", "a16")),
-        ("auto", 4096, {"hidden": 2880, "intermediate": 192, "layout": "interleaved"}, ("sm90_wgmma", "a8")),
+        (
+            "auto",
+            4096,
+            {"hidden": 2880, "intermediate": 192, "layout": "interleaved"},
+            ("sm90_wgmma", "a8"),
+        ),
         ("auto", 4096, {"hidden": 130}, ("decode_mma_bytewise", "a16")),
         ("a8", 4096, {"scales": (1, 128)}, ("decode_mma", "a8")),
     ],
@@ -48,7 +54,9 @@ def test_a_graph_replays_with_new_values(cuda, tokens):
         case.x.normal_()
         logits.normal_()
         live.sub_(1)
-        case.experts.down.data.copy_(other.experts.down.data.view(torch.uint8).roll(1, dims=0).view(torch.float8_e4m3fn))
+        case.experts.down.data.copy_(
+            other.experts.down.data.view(torch.uint8).roll(1, dims=0).view(torch.float8_e4m3fn)
+        )
         graph.replay()
         assert torch.equal(result, two_layers())
 
@@ -56,7 +64,9 @@ def test_a_graph_replays_with_new_values(cuda, tokens):
 @ONE_FOR_EACH_PIPELINE
 def test_chained_calls_see_each_others_results(cuda, tokens):
     """A kernel may start before the one ahead of it ends, and all share one workspace and one x."""
-    case = make_case(Backend(cuda, "auto"), tokens=tokens, hidden=2048, activation=om.Activation("silu", limit=1))
+    case = make_case(
+        Backend(cuda, "auto"), tokens=tokens, hidden=2048, activation=om.Activation("silu", limit=1)
+    )
     scratch = torch.empty(case.experts.workspace_bytes(tokens, 2), dtype=torch.uint8, device=cuda)
     x = case.x.clone()
 
@@ -80,7 +90,10 @@ def test_chained_calls_see_each_others_results(cuda, tokens):
 
 @ONE_FOR_EACH_PIPELINE
 def test_calls_overlap_on_their_own_streams(cuda, tokens):
-    cases = [make_case(Backend(cuda, "auto"), tokens=tokens, hidden=2048, intermediate=1024) for _ in range(3)]
+    cases = [
+        make_case(Backend(cuda, "auto"), tokens=tokens, hidden=2048, intermediate=1024)
+        for _ in range(3)
+    ]
     expected = [case.run() for case in cases]
     torch.cuda.synchronize()
     results = []
@@ -90,6 +103,29 @@ def test_calls_overlap_on_their_own_streams(cuda, tokens):
             results.append(case.experts(case.x.clone(), case.ids, case.weights))
     torch.cuda.synchronize()
     assert all(map(torch.equal, results, expected * 4))
+
+
+@pytest.mark.parametrize(
+    "name", ["x_fp8_per_block", "x_fp8_per_token_ragged", "live_tokens", "weight_on_input"]
+)
+def test_x_in_sorted_order(cuda, name):
+    """With many rows for each expert and many features, x is copied for each slot."""
+    assert_right(VARIANTS[name](Backend(cuda, "a8"), tokens=1000, intermediate=1024))
+
+
+def test_x_in_sorted_order_for_a_subset(cuda):
+    case = make_case(
+        Backend(cuda, "a8"),
+        tokens=500,
+        experts=2,
+        total=40,
+        top_k=36,
+        hidden=176,
+        intermediate=1024,
+    )
+    case.change_experts(first_expert=3, num_experts=40)
+    case.ids[1] = 0
+    assert_right(case)
 
 
 @pytest.mark.parametrize("name", SHAPES)

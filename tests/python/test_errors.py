@@ -35,9 +35,21 @@ def experts(**options):
 CONSTRUCTION = [
     (lambda: om.Weight([1]), TypeError, "data is a list"),
     (lambda: om.Weight(ones(1, 2, 2).double()), TypeError, "data has dtype float64"),
-    (lambda: om.Weight(ones(1, 2, 2).to(torch.float8_e5m2)), TypeError, "data has dtype torch.float8_e5m2"),
-    (lambda: om.Weight(ones(1, 2, 2)), ValueError, 'format "fp32" (inferred from data\'s dtype) is not built yet'),
-    (lambda: om.Weight(ones(1, 2, 2).byte(), format="mxfp4"), ValueError, 'format "mxfp4" is not built'),
+    (
+        lambda: om.Weight(ones(1, 2, 2).to(torch.float8_e5m2)),
+        TypeError,
+        "data has dtype torch.float8_e5m2",
+    ),
+    (
+        lambda: om.Weight(ones(1, 2, 2)),
+        ValueError,
+        'format "fp32" (inferred from data\'s dtype) is not built yet',
+    ),
+    (
+        lambda: om.Weight(ones(1, 2, 2).byte(), format="mxfp4"),
+        ValueError,
+        'format "mxfp4" is not built',
+    ),
     (lambda: om.Weight(ones(1, 2, 2), format="fp8"), TypeError, "but must be float8_e4m3fn"),
     (lambda: replace(DOWN, format="fp6"), ValueError, "format is 'fp6'"),
     (lambda: om.Weight(fp8(2, 2), ones(2)), ValueError, "data has shape [2, 2]"),
@@ -46,7 +58,11 @@ CONSTRUCTION = [
     (lambda: om.Weight(fp8(1, 4, 4).mT, ones(1)), ValueError, "data has strides [16, 1, 4]"),
     (lambda: om.Weight(fp8(1, 2, 2)), ValueError, "scale is missing"),
     (lambda: replace(DOWN, scale=ints(4, 3, 1)), TypeError, "scale has dtype int32"),
-    (lambda: replace(DOWN, scale=ones(4, 1, 3)), ValueError, "need [4, 3, 1] (one scale per 128x128 block). The last two axes look swapped"),
+    (
+        lambda: replace(DOWN, scale=ones(4, 1, 3)),
+        ValueError,
+        "need [4, 3, 1] (one scale per 128x128 block). The last two axes look swapped",
+    ),
     (lambda: replace(GATE_UP, block=None), ValueError, "pass block="),
     (lambda: replace(HALF, scale=ones(3)), ValueError, "scale has shape [3]"),
     (lambda: replace(HALF, scale=ones(())), ValueError, "scale has shape []"),
@@ -56,19 +72,35 @@ CONSTRUCTION = [
     (lambda: replace(DOWN, offset=(0, 128)), ValueError, "offset is [0, 128]"),
     (lambda: replace(HALF, offset=(1, 0)), ValueError, "without block"),
     (lambda: replace(DOWN, zero=ones(4, 3, 1).byte()), ValueError, "zero was given"),
-    (lambda: replace(DOWN, bias=ones(4, 128)), ValueError, "bias has shape [4, 128], but must be [4, 384]"),
+    (
+        lambda: replace(DOWN, bias=ones(4, 128)),
+        ValueError,
+        "bias has shape [4, 128], but must be [4, 384]",
+    ),
     (lambda: om.Weight(fp8(1, 384, 128), ones(1, 4, 1), block=(128, 128)), ValueError, "as a pair"),
-    (experts(gate_up=replace(GATE_UP, offset=(64, 0), scale=ones(4, 3, 3))), ValueError, "as a pair"),
+    (
+        experts(gate_up=replace(GATE_UP, offset=(64, 0), scale=ones(4, 3, 3))),
+        ValueError,
+        "as a pair",
+    ),
     (experts(gate_up=ones(4, 256, 384).bfloat16()), ValueError, 'gate_up.format "bf16"'),
     (experts(gate_up=[HALF] * 4), TypeError, "gate_up is a list"),
-    (experts(gate_up=HALF), ValueError, "gate_up.data has shape [4, 128, 384], but must be [4, 256, 384]"),
+    (
+        experts(gate_up=HALF),
+        ValueError,
+        "gate_up.data has shape [4, 128, 384], but must be [4, 256, 384]",
+    ),
     (experts(gate_up=(HALF, GATE_UP)), ValueError, "up.data has shape"),
     (experts(gate_up=(HALF, HALF), layout="interleaved"), ValueError, "gate_up is a pair"),
     (experts(down=om.Weight(DOWN.data, ones(4, 2))), ValueError, "down.scale has shape [4, 2]"),
     (experts(layout="gate-up"), ValueError, "layout is 'gate-up'"),
     (experts(activation="swish"), ValueError, "activation is 'swish'"),
     (experts(activation=om.Activation("silu", limit=-1)), ValueError, "activation.limit is -1"),
-    (experts(activation=om.Activation("silu", alpha=ones(3))), ValueError, "activation.alpha has shape [3]"),
+    (
+        experts(activation=om.Activation("silu", alpha=ones(3))),
+        ValueError,
+        "activation.alpha has shape [3]",
+    ),
     (lambda: om.Activation("silu", clamp="both"), ValueError, "clamp is 'both'"),
     (experts(precision="fp8"), ValueError, "precision is 'fp8'"),
     (experts(first_expert=-1), ValueError, "first_expert is -1"),
@@ -98,11 +130,17 @@ CONSTRUCTION = [
     (lambda: om.moe(X, ones(5, 4), EXPERTS, om.Router(2)), TypeError, "router is a Experts"),
     (lambda: om.moe(X, ones(6, 4), om.Router(2), EXPERTS), ValueError, "logits has shape [6, 4]"),
     (lambda: om.moe(X, ones(5, 3), om.Router(2), EXPERTS), ValueError, "at least 4 logits"),
-    (lambda: om.moe(X, ones(5, 4), om.Router(2), EXPERTS, ids_out=ints(5, 3)), ValueError, "ids_out has shape [5, 3]"),
+    (
+        lambda: om.moe(X, ones(5, 4), om.Router(2), EXPERTS, ids_out=ints(5, 3)),
+        ValueError,
+        "ids_out has shape [5, 3]",
+    ),
 ]
 
 
-@pytest.mark.parametrize(("action", "kind", "text"), CONSTRUCTION, ids=[row[2] for row in CONSTRUCTION])
+@pytest.mark.parametrize(
+    ("action", "kind", "text"), CONSTRUCTION, ids=[row[2] for row in CONSTRUCTION]
+)
 def test_construction(action, kind, text):
     with pytest.raises(kind, match=re.escape(text)):
         action()
@@ -174,7 +212,13 @@ def test_an_unknown_isa(monkeypatch):
 @pytest.mark.parametrize("name", ["x", "ids", "weights", "add", "out", "workspace"])
 def test_a_tensor_on_another_device(cuda, name):
     case = make_case(Backend(cuda, "auto"))
-    tensors = {"x": case.x, "ids": case.ids, "weights": case.weights, "add": case.x.clone(), "out": case.x.clone()}
+    tensors = {
+        "x": case.x,
+        "ids": case.ids,
+        "weights": case.weights,
+        "add": case.x.clone(),
+        "out": case.x.clone(),
+    }
     tensors["workspace"] = zeros(1 << 20, device=cuda)
     tensors[name] = tensors[name].cpu()
     with pytest.raises(ValueError, match=f"{name} is on cpu, but must be on cuda:0"):

@@ -29,7 +29,14 @@ def sparse_signs(experts, rows, cols, per_row, device):
 def test_integer_layer(backend, layout, tokens):
     """Every activation is a power of two, which FP8 holds, and every sum an integer that BF16 holds."""
     hidden, intermediate, device = 640, 384, backend.device
-    case = make_case(backend, tokens=tokens, hidden=hidden, intermediate=intermediate, layout=layout, activation="relu2")
+    case = make_case(
+        backend,
+        tokens=tokens,
+        hidden=hidden,
+        intermediate=intermediate,
+        layout=layout,
+        activation="relu2",
+    )
     case.change_experts(
         gate_up=with_power_of_two_scales(sparse_signs(*case.experts.gate_up.data.shape, 1, device)),
         down=with_power_of_two_scales(sparse_signs(4, hidden, intermediate, 8, device)),
@@ -46,12 +53,20 @@ def test_integer_layer(backend, layout, tokens):
 @pytest.mark.parametrize("tokens", [1, 100])
 def test_every_finite_code_decodes_exactly(backend, tokens):
     device = backend.device
-    codes = torch.tensor([code for code in range(256) if code % 128 != 127] + [0, 0], dtype=torch.uint8)
+    codes = torch.tensor(
+        [code for code in range(256) if code % 128 != 127] + [0, 0], dtype=torch.uint8
+    )
     down = torch.zeros(1, 256, 128, dtype=torch.uint8)
     down[0, torch.arange(256), torch.arange(256) % 128] = codes
     ones = torch.zeros(1, 128, 256, device=device)
     ones[:, :, 0] = 1
-    experts = om.Experts(unscaled(ones), om.Weight(down.view(FP8).to(device), ones.new_ones(1)), layout="ungated", activation="relu2", precision=backend.precision)
+    experts = om.Experts(
+        unscaled(ones),
+        om.Weight(down.view(FP8).to(device), ones.new_ones(1)),
+        layout="ungated",
+        activation="relu2",
+        precision=backend.precision,
+    )
     x = torch.ones(tokens, 256, dtype=torch.bfloat16, device=device)
     ids = torch.zeros(tokens, 1, dtype=torch.int32, device=device)
 
@@ -69,7 +84,13 @@ def one_activation(backend, gate, up, layout="gate_up", activation="silu"):
     gate_up = torch.zeros(1, 256, 128, device=backend.device)
     gate_up[0, rows, 0] = gate_up.new_tensor([gate, up])
     identity = torch.eye(128, device=backend.device)
-    experts = om.Experts(unscaled(gate_up), unscaled(identity[None]), layout=layout, activation=activation, precision=backend.precision)
+    experts = om.Experts(
+        unscaled(gate_up),
+        unscaled(identity[None]),
+        layout=layout,
+        activation=activation,
+        precision=backend.precision,
+    )
     ids = torch.zeros(1, 1, dtype=torch.int64, device=backend.device)
     return experts(identity[:1], ids, identity[:1, :1])[0, 0].item()
 

@@ -26,7 +26,9 @@ def test_variant(backend, name, tokens):
 
 
 def test_every_row_count_of_an_expert(backend):
-    counts = torch.tensor([*range(10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 127, 128, 129, 1153])
+    counts = torch.tensor(
+        [*range(10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 127, 128, 129, 1153]
+    )
     ids = torch.repeat_interleave(counts)
     case = make_case(backend, tokens=len(ids), experts=len(counts), top_k=1)
     case.ids = ids[torch.randperm(len(ids)), None].to(backend.device)
@@ -40,7 +42,9 @@ def test_the_most_experts_and_the_largest_top_k(backend):
 
 
 def test_long_batches_run_in_chunks(backend):
-    case = make_case(backend, tokens=4200, experts=2, total=64, top_k=64, hidden=64, intermediate=64)
+    case = make_case(
+        backend, tokens=4200, experts=2, total=64, top_k=64, hidden=64, intermediate=64
+    )
     case.options["live_tokens"] = torch.tensor(4150, dtype=torch.int32, device=backend.device)
     assert case.experts.explain(4200, 64).chunk_tokens < 4150
     assert_right(case)
@@ -48,11 +52,19 @@ def test_long_batches_run_in_chunks(backend):
     router, logits = om.Router(64), torch.randn(4200, 64, device=backend.device)
     case.ids, case.weights = router(logits)
     chosen = torch.empty_like(case.ids)
-    assert torch.equal(om.moe(case.x, logits, router, case.experts, ids_out=chosen, **case.options), case.run())
+    assert torch.equal(
+        om.moe(case.x, logits, router, case.experts, ids_out=chosen, **case.options), case.run()
+    )
     assert torch.equal(chosen, case.ids)
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(
     tokens=st.integers(1, 200),
     experts=st.integers(2, 9),
@@ -65,4 +77,15 @@ def test_long_batches_run_in_chunks(backend):
 def test_random_shapes(backend, tokens, experts, sizes, unit, layout, scales, bias):
     torch.manual_seed(tokens)
     hidden, intermediate = (size * unit for size in sizes)
-    assert_right(make_case(backend, tokens=tokens, experts=experts, hidden=hidden, intermediate=intermediate, layout=layout, scales=scales, bias=bias))
+    assert_right(
+        make_case(
+            backend,
+            tokens=tokens,
+            experts=experts,
+            hidden=hidden,
+            intermediate=intermediate,
+            layout=layout,
+            scales=scales,
+            bias=bias,
+        )
+    )

@@ -19,7 +19,10 @@ FEW_AND_MANY = pytest.mark.parametrize("tokens", [6, 290])
 @pytest.mark.parametrize("scales", SCALES)
 def test_accuracy(backend, scales):
     shape, device = Shape("small", 8, 8, 2, 256, 256, scales), torch.device(backend.device)
-    case = Case(data.random_experts(shape, device, backend.precision), *data.random_inputs(shape, 300, device))
+    case = Case(
+        data.random_experts(shape, device, backend.precision),
+        *data.random_inputs(shape, 300, device),
+    )
     result, expected = case.run(), case.reference()
     errors = row_errors(result, expected)
     if backend.precision == "a16":
@@ -119,14 +122,20 @@ def test_weights_are_read_at_each_call(backend):
     case.run()
     for name in ("gate_up", "down"):
         for part in ("data", "scale", "bias"):
-            getattr(getattr(case.experts, name), part).copy_(getattr(getattr(other.experts, name), part))
+            getattr(getattr(case.experts, name), part).copy_(
+                getattr(getattr(other.experts, name), part)
+            )
     assert torch.equal(case.run(), dataclasses.replace(case, experts=other.experts).run())
 
 
 def test_zero_tokens(backend):
     case = make_case(backend, tokens=0)
     assert case.experts(case.x, case.ids, case.weights).shape == (0, 256)
-    assert om.moe(case.x, case.x[:, :4], om.Router(2), case.experts, combine=False).shape == (0, 2, 256)
+    assert om.moe(case.x, case.x[:, :4], om.Router(2), case.experts, combine=False).shape == (
+        0,
+        2,
+        256,
+    )
 
 
 def test_a_workspace_serves_any_smaller_batch(device):

@@ -18,7 +18,9 @@ def blocks():
 
 
 @pytest.mark.parametrize("layer", [0, 12, 23])
-@pytest.mark.parametrize(("precision", "typical", "worst"), [("a16", 0.01, 0.01), ("a8", 0.05, 0.20)])
+@pytest.mark.parametrize(
+    ("precision", "typical", "worst"), [("a16", 0.01, 0.01), ("a8", 0.05, 0.20)]
+)
 def test_block(device, blocks, layer, precision, typical, worst):
     errors = real_model.compare(blocks[layer], torch.device(device), precision)
     assert errors.against_reference < typical

@@ -18,7 +18,9 @@ def expected_routing(router, logits):
         "sqrt_softplus": lambda z: functional.softplus(z).sqrt(),
         "none": lambda z: z,
     }[router.score](logits.double())
-    keys = (scores if router.bias is None else scores + router.bias).unflatten(1, (router.groups, -1))
+    keys = (scores if router.bias is None else scores + router.bias).unflatten(
+        1, (router.groups, -1)
+    )
     terms = min(2 if router.group_score == "top2" else 1, keys.shape[2])
     kept = best_first(keys.topk(terms).values.sum(2), router.top_groups)
     dropped = torch.ones_like(keys[:, :, 0], dtype=torch.bool).scatter_(1, kept, False)
@@ -38,7 +40,10 @@ RULES = {
     "sqrt_softplus": (100, {"top_k": 6, "score": "sqrt_softplus", "scale": 1.5}),
     "raw": (33, {"top_k": 33, "score": "none", "renormalize": False}),
     "groups_of_one": (40, {"top_k": 3, "groups": 40, "top_groups": 5}),
-    "largest": (4096, {"top_k": 64, "score": "none", "groups": 2048, "top_groups": 99, "renormalize": False}),
+    "largest": (
+        4096,
+        {"top_k": 64, "score": "none", "groups": 2048, "top_groups": 99, "renormalize": False},
+    ),
 }
 
 

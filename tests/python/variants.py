@@ -45,7 +45,12 @@ _described("padded_rows", row_padding=128)
 _described("unaligned_rows", row_padding=3)
 _described("one_expert", experts=1, top_k=1)
 _described("top_k_40", experts=48, top_k=40, hidden=128, intermediate=128)
-_described("gpt_oss", layout="interleaved", bias=True, activation=om.Activation("silu", alpha=1.702, beta=1, limit=1))
+_described(
+    "gpt_oss",
+    layout="interleaved",
+    bias=True,
+    activation=om.Activation("silu", alpha=1.702, beta=1, limit=1),
+)
 _described("clamped_output", activation=om.Activation("silu", limit=0.5, clamp="output"))
 
 
@@ -59,7 +64,9 @@ def activation_per_expert(backend, tokens):
 @variant
 def gate_and_up_scaled_differently(backend, tokens):
     case = make_case(backend, tokens=tokens, pair=True)
-    other = make_case(backend, pair=True, scales="channel", scale_dtype=torch.bfloat16, row_padding=16)
+    other = make_case(
+        backend, pair=True, scales="channel", scale_dtype=torch.bfloat16, row_padding=16
+    )
     case.change_experts(gate_up=(case.experts.gate_up[0], other.experts.gate_up[1]))
     return case
 
@@ -105,8 +112,8 @@ def max_sms(backend, tokens):
     return case
 
 
-def _prequantized(backend, tokens, *, per, hidden=384):
-    case = make_case(backend, tokens=tokens, hidden=hidden)
+def _prequantized(backend, tokens, *, per, hidden=384, **description):
+    case = make_case(backend, tokens=tokens, hidden=hidden, **description)
     if per == "block":
         case.x, scale = model.quantize_rows(case.x)
         scale = scale.T.contiguous().T
@@ -122,10 +129,12 @@ for _per in ("tensor", "token", "block"):
     VARIANTS[f"x_fp8_per_{_per}_ragged"] = partial(_prequantized, per=_per, hidden=176)
 
 
-def _called(backend, tokens, *, live=None, with_add=False, **options):
-    case = make_case(backend, tokens=tokens, total=5, bias=True)
+def _called(backend, tokens, *, live=None, with_add=False, intermediate=256, **options):
+    case = make_case(backend, tokens=tokens, total=5, bias=True, intermediate=intermediate)
     if live is not None:
-        options["live_tokens"] = torch.tensor(int(live * tokens), dtype=torch.int32, device=backend.device)
+        options["live_tokens"] = torch.tensor(
+            int(live * tokens), dtype=torch.int32, device=backend.device
+        )
     if with_add:
         options["add"] = torch.randn_like(case.x, dtype=torch.float32)
     case.options = options

@@ -40,4 +40,9 @@ def describe(device: torch.device) -> dict[str, str | int]:
         return {"device": torch.cuda.get_device_name(device), **versions}
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text(encoding="utf-8"))
     name = model[1] if model else platform.machine()
-    return {"device": name, "isa": _native.cpu_isa(), "threads": torch.get_num_threads(), **versions}
+    return {
+        "device": name,
+        "isa": _native.cpu_isa(),
+        "threads": torch.get_num_threads(),
+        **versions,
+    }

@@ -32,13 +32,17 @@ def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 class LayerBench:
-    def __init__(self, shape: Shape, device: torch.device, *, precision: str, with_peers: bool) -> None:
+    def __init__(
+        self, shape: Shape, device: torch.device, *, precision: str, with_peers: bool
+    ) -> None:
         torch.manual_seed(0)
         self._shape = shape
         self._device = device
         first = data.random_experts(shape, device, precision)
         self._copies = [first, *(data.copy_experts(first, device) for _ in range(COPIES - 1))]
-        self._on_cpu = first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
+        self._on_cpu = (
+            first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
+        )
         # Half as many copies of the CPU peer's BF16 weights are as many bytes.
         sources = self._copies[: COPIES // 2 if device.type == "cpu" else COPIES]
         makers = peers_for(first) if with_peers else {}
@@ -47,13 +51,21 @@ class LayerBench:
     def measure(self, tokens: int, limits: floor.Floor) -> Cell:
         shape, device = self._shape, self._device
         torch.manual_seed(tokens)
-        batches = [data.random_inputs(shape, tokens, device) for _ in range(calls_per_replay(tokens, device))]
+        batches = [
+            data.random_inputs(shape, tokens, device)
+            for _ in range(calls_per_replay(tokens, device))
+        ]
         # A batch may miss every local expert, and would then prove nothing.
-        checked = max(batches, key=lambda batch: int((batch.ids[:CHECKED_TOKENS] < shape.local_experts).sum()))
+        checked = max(
+            batches, key=lambda batch: int((batch.ids[:CHECKED_TOKENS] < shape.local_experts).sum())
+        )
         expected = om.reference(self._on_cpu, *(tensor[:CHECKED_TOKENS] for tensor in checked))
 
         def time(name: str, copies: Sequence[Peer]) -> Timing:
-            calls = [functools.partial(copies[i % len(copies)], *batch) for i, batch in enumerate(batches)]
+            calls = [
+                functools.partial(copies[i % len(copies)], *batch)
+                for i, batch in enumerate(batches)
+            ]
             error = relative_error(copies[0](*checked)[:CHECKED_TOKENS], expected)
             return Timing(name, microseconds_per_call(calls, device), error)
 

@@ -34,7 +34,9 @@ def expert_loop(experts: om.Experts) -> Peer:
         for expert in ids[ids < len(down)].unique().tolist():
             tokens, ks = torch.where(ids == expert)
             h = _swiglu(functional.linear(x[tokens], gate_up[expert]))
-            out.index_add_(0, tokens, functional.linear(h, down[expert]) * weights[tokens, ks, None])
+            out.index_add_(
+                0, tokens, functional.linear(h, down[expert]) * weights[tokens, ks, None]
+            )
         return out.to(x.dtype)
 
     return layer

@@ -48,13 +48,21 @@ def bench(
     """Time layers at several batch sizes, beside the hardware's floor and PyTorch."""
     where = machine.select_device(device)
     layers = [shapes.named(name) for name in shape or []]
-    if any(value is not None for value in (experts, local_experts, top_k, hidden, intermediate, scales)):
+    if any(
+        value is not None for value in (experts, local_experts, top_k, hidden, intermediate, scales)
+    ):
         if experts is None or top_k is None or hidden is None or intermediate is None:
-            raise ValueError("your own shape needs all of --experts, --top-k, --hidden and --intermediate.")
+            raise ValueError(
+                "your own shape needs all of --experts, --top-k, --hidden and --intermediate."
+            )
         held = experts if local_experts is None else local_experts
-        layers.append(shapes.Shape("custom", experts, held, top_k, hidden, intermediate, scales or "block"))
+        layers.append(
+            shapes.Shape("custom", experts, held, top_k, hidden, intermediate, scales or "block")
+        )
     if not layers:
-        layers = list(shapes.SHAPES.values()) if where.type == "cuda" else [shapes.named("qwen3-30b")]
+        layers = (
+            list(shapes.SHAPES.values()) if where.type == "cuda" else [shapes.named("qwen3-30b")]
+        )
     sizes = shapes.TOKENS[where.type] if tokens is None else _parse_tokens(tokens)
     if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
         raise ValueError(f"output is {str(output)!r}, but its folder is missing or not writable.")
@@ -96,7 +104,16 @@ def _parse_tokens(text: str) -> tuple[int, ...]:
 def _table(results: Results) -> Table:
     title = ", ".join(f"{key} {value}" for key, value in results.machine.items())
     table = Table("shape", "kernel", title=title, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-    for heading in ("tokens", "us", "floor us", "x floor", "error", "PyTorch us", "its error", "speed-up"):
+    for heading in (
+        "tokens",
+        "us",
+        "floor us",
+        "x floor",
+        "error",
+        "PyTorch us",
+        "its error",
+        "speed-up",
+    ):
         table.add_column(heading, justify="right")
     for cell in results.cells:
         table.add_row(*_row(cell))

@@ -31,7 +31,11 @@ def run(
     if as_json:
         typer.echo(results.to_json(), nl=False)
     else:
-        limit = "a plain read of the same bytes" if cell.read_us >= cell.arithmetic_us else "peak arithmetic"
+        limit = (
+            "a plain read of the same bytes"
+            if cell.read_us >= cell.arithmetic_us
+            else "peak arithmetic"
+        )
         typer.echo(
             f"layer   {shape}, FP8, {tokens} token{'s' if tokens > 1 else ''}\n"
             f"device  {results.machine['device']}\n"

@@ -148,8 +148,8 @@ const Argument& Argument::per_token(const Argument& tokens, Sizes trailing,
 }
 
 void Argument::apart_from(const Argument& other, bool may_alias) const {
-  const std::int64_t gap = reinterpret_cast<std::intptr_t>(other->data) -
-                           reinterpret_cast<std::intptr_t>(tensor_.data);
+  const std::int64_t gap =
+      reinterpret_cast<std::intptr_t>(other->data) - reinterpret_cast<std::intptr_t>(tensor_.data);
   if (elements() == 0 || other.elements() == 0) return;
   if (gap >= span_bytes() || -gap >= other.span_bytes()) return;
 

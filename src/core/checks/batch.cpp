@@ -127,8 +127,7 @@ Array CallChecks::check_x_scale() {
   if (scale.elements() == 1) return {scale->data, 0, 0, dtype};
 
   Tensor view = *options_.x_scale;
-  const bool per_block = scale.last() == blocks &&
-                         scale.row_count() == tokens;
+  const bool per_block = scale.last() == blocks && scale.row_count() == tokens;
   if (!per_block && scale.elements() != tokens) {
     scale.fail_shape("must be a scalar, ", text({tokens}), " (per token) or ",
                      text({tokens, blocks}), " (per token and 128 columns).");

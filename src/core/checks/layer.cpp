@@ -83,7 +83,8 @@ Subset check_subset(const ExpertsOptions& options, const CheckedWeight& down) {
   subset.first = in_range(kCall, "first_expert", options.first_expert, 0, kMaxId - down.experts);
   if (!options.expert_map) {
     const std::int64_t least = subset.first + subset.count;
-    subset.total = in_range(kCall, "num_experts", options.num_experts.value_or(least), least, kMaxId);
+    subset.total =
+        in_range(kCall, "num_experts", options.num_experts.value_or(least), least, kMaxId);
     return subset;
   }
   const Argument map(kCall, "expert_map", *options.expert_map, kIndexTypes);
@@ -115,13 +116,13 @@ Layer check_rest(const Weight& down, const ExpertsOptions& options) {
   if (options.max_sms) layer.max_sms = in_range(kCall, "max_sms", *options.max_sms, 1, kMaxId);
 
   const Activation& activation = options.activation;
-  layer.activation = {
-      .alpha = check_parameter("activation.alpha", activation.alpha, layer),
-      .beta = check_parameter("activation.beta", activation.beta, layer),
-      .limit = check_parameter("activation.limit", activation.limit.value_or(INFINITY), layer, true),
-      .kind = activation.kind,
-      .clamp = activation.clamp,
-      .gated = options.layout != Layout::ungated};
+  layer.activation = {.alpha = check_parameter("activation.alpha", activation.alpha, layer),
+                      .beta = check_parameter("activation.beta", activation.beta, layer),
+                      .limit = check_parameter("activation.limit",
+                                               activation.limit.value_or(INFINITY), layer, true),
+                      .kind = activation.kind,
+                      .clamp = activation.clamp,
+                      .gated = options.layout != Layout::ungated};
   return layer;
 }
 

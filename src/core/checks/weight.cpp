@@ -109,8 +109,9 @@ void check_blocking(const char* call, const char* owner, const Weight& weight) {
 }  // namespace
 
 CheckedWeight check_weight(const char* call, const char* owner, const Weight& weight) {
-  const Argument data(call, owner, "data", weight.data,
-                      {DType::fp8, DType::bf16, DType::fp16, DType::fp32, DType::int8, DType::uint8});
+  const Argument data(
+      call, owner, "data", weight.data,
+      {DType::fp8, DType::bf16, DType::fp16, DType::fp32, DType::int8, DType::uint8});
   const Format format = check_format(call, owner, weight);
   if (data->rank != 3) {
     data.fail_shape("must be [experts, rows, cols]. Stack separate experts once, at loading.");
@@ -122,7 +123,8 @@ CheckedWeight check_weight(const char* call, const char* owner, const Weight& we
   data.with_unit_last_stride();
   if (weight.zero) refuse(call, owner, "zero was given, but fp8 weights have no zero point.");
   if (!weight.scale) {
-    refuse(call, owner, "scale is missing, but fp8 weights need one: per tensor, channel or block.");
+    refuse(call, owner,
+           "scale is missing, but fp8 weights need one: per tensor, channel or block.");
   }
   check_blocking(call, owner, weight);
 

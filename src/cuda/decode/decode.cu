@@ -118,7 +118,8 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
   const int width = group_width<Decoder>(layer, batch);
   const int tiles = core::ceil_div(layer.hidden(), kTileRows);
   const int blocks = std::min(queue.sms(), kMaxBlocks);
-  const int shift = team_shift(buffers.h_stride, std::min(kMaxTeamWarps, kMaxSlots / batch.slots()));
+  const int shift =
+      team_shift(buffers.h_stride, std::min(kMaxTeamWarps, kMaxSlots / batch.slots()));
   const int tile_entries = batch.slots() << shift;
   const int round = std::clamp(kRoundEntries / tile_entries, 1, core::ceil_div(tiles, blocks));
   launch(queue, down_kernel<Decoder>,
@@ -164,8 +165,9 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
     stage(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(), buffers.x_stride, a8});
     x = {buffers.x, buffers.x_stride, 1, DType::bf16};
   }
-  const int room = gate_up_takes_words(layer) ? launch_gate_up<Fp8Words>(queue, layer, batch, buffers, x)
-                                              : launch_gate_up<Fp8Bytes>(queue, layer, batch, buffers, x);
+  const int room = gate_up_takes_words(layer)
+                       ? launch_gate_up<Fp8Words>(queue, layer, batch, buffers, x)
+                       : launch_gate_up<Fp8Bytes>(queue, layer, batch, buffers, x);
   if (a8) {
     const core::Rows h{{buffers.h, buffers.h_stride, 1, DType::bf16}, {}};
     stage(queue, {h, buffers.h, batch.slots(), buffers.h_stride, buffers.h_stride, true});

@@ -99,11 +99,12 @@ class Fp8Words {
     }
     const int block = scales_.col_block(min(col + word / kSetRows * kStepCols, cols_ - 1));
     const unsigned index = scale_index_ + block * static_cast<unsigned>(scales_.col_stride);
-    const auto address = reinterpret_cast<std::uintptr_t>(scales_.data) +
-                         std::uint64_t{index} * scale_bytes_;
+    const auto address =
+        reinterpret_cast<std::uintptr_t>(scales_.data) + std::uint64_t{index} * scale_bytes_;
     const unsigned bytes = address % 4 + scale_bytes_;
     StagedScale* staged = reinterpret_cast<StagedScale*>(stage + kCodeBytes) + lane_index();
-    copy_4(shared_address(staged), reinterpret_cast<const void*>(address & ~std::uintptr_t{3}), bytes);
+    copy_4(shared_address(staged), reinterpret_cast<const void*>(address & ~std::uintptr_t{3}),
+           bytes);
     staged->shift = 8 * (address % 4);
   }
 
@@ -143,7 +144,8 @@ class Fp8Words {
  private:
   /// The scale that this lane copied, without a branch on its type.
   __device__ __forceinline__ float own_scale(const std::uint8_t* stage) const {
-    const StagedScale staged = reinterpret_cast<const StagedScale*>(stage + kCodeBytes)[lane_index()];
+    const StagedScale staged =
+        reinterpret_cast<const StagedScale*>(stage + kCodeBytes)[lane_index()];
     const std::uint32_t bits = staged.word >> staged.shift;
     const bool e8m0 = scale_bytes_ == 1;
     const std::uint32_t moved = bits << (e8m0 ? 23 : 32 - 8 * scale_bytes_);

@@ -12,7 +12,9 @@ class DownJobs {
  public:
   DownJobs() = default;
   __device__ __forceinline__ DownJobs(const Params& params, int groups)
-      : params_(&params), groups_(groups), tiles_(groups == 0 ? 0 : params.own_share(params.tiles)) {
+      : params_(&params),
+        groups_(groups),
+        tiles_(groups == 0 ? 0 : params.own_share(params.tiles)) {
     skip(warp_index() >> params.stream.team_shift);
   }
 
@@ -58,8 +60,9 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
     if (tile >= tiles || output >= down.rows) continue;
     const float base = batch.add && out_row < live_tokens ? batch.add.at(out_row, output) : 0.0F;
     const int first_slot = out_row * terms;
-    const float* values = &shared.entries[(tile * batch.slots() + first_slot) << team_shift][index % kSetRows].x +
-                          index / kSetRows % 2;
+    const float* values =
+        &shared.entries[(tile * batch.slots() + first_slot) << team_shift][index % kSetRows].x +
+        index / kSetRows % 2;
     float sum = 0;
 #pragma unroll 8
     for (int entry = 0; entry < terms << team_shift; ++entry) {
@@ -81,7 +84,8 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
 __device__ __forceinline__ void await_cue(const Params& params) {
   if (threadIdx.x == 0) {
 #pragma unroll 1
-    for (int polls = 1 << 14; polls > 0 && params.cues[blockIdx.x] != Cue::go; --polls) __nanosleep(100);
+    for (int polls = 1 << 14; polls > 0 && params.cues[blockIdx.x] != Cue::go; --polls)
+      __nanosleep(100);
   }
   __syncthreads();
 }
@@ -99,7 +103,8 @@ __global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant
   // The last warps fetch these, while the first fetch the ids.
 #pragma unroll 1
   for (int slot = blockDim.x - 1 - threadIdx.x; slot < batch.slots(); slot += blockDim.x) {
-    shared.weights[slot] = batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot)).output;
+    shared.weights[slot] =
+        batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot)).output;
   }
   groups.find(layer.subset, batch, stream.group_width);
   const int live_tokens = batch.live();
@@ -121,7 +126,8 @@ __global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int slot = groups.members[jobs.group()].slot[Sums::column(i)];
-        const int entry = (((jobs.tile() - first) * batch.slots() + slot) << stream.team_shift) + part;
+        const int entry =
+            (((jobs.tile() - first) * batch.slots() + slot) << stream.team_shift) + part;
         if (slot >= 0) sums.store(i, shared.entries[entry]);
       }
     }

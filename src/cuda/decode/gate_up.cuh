@@ -51,7 +51,8 @@ __device__ __forceinline__ void store_activations(const Params& params, int expe
 }
 
 template <class Decoder>
-__global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 2)
+    gate_up_kernel(const __grid_constant__ Params params) {
   const Shared shared(params.layout);
   const core::Layer& layer = params.layer;
   const Stream& stream = params.stream;
@@ -75,7 +76,8 @@ __global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_const
   for (int turn = 0; !jobs.done(); jobs.next(), ++turn) {
     const Sums sums = warp.multiply();
     // A team has two sets of entries, so that one barrier for each job is enough.
-    Entry* entries = shared.entries + (((2 * team + turn % 2) * stream.group_width) << stream.team_shift);
+    Entry* entries =
+        shared.entries + (((2 * team + turn % 2) * stream.group_width) << stream.team_shift);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (Sums::column(i) >= stream.group_width) continue;

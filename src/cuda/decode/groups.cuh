@@ -30,7 +30,8 @@ struct Groups {
   __device__ __forceinline__ void reset(int experts) const {
     // As if each expert had just filled a group, so that its first slot opens one.
 #pragma unroll 1
-    for (int index = threadIdx.x; index < experts; index += blockDim.x) latest[index] = kMaxGroupSlots - 1;
+    for (int index = threadIdx.x; index < experts; index += blockDim.x)
+      latest[index] = kMaxGroupSlots - 1;
   }
 
   /// The whole block calls this. A group gets at most `width` slots, a power of two.
@@ -64,7 +65,8 @@ struct Groups {
       if (local >= 0) {
         // The slot joins the last group that its expert opened at or before it.
         const unsigned own = openers & peers & (2 * below + 1);
-        const int group = own == 0 ? before / kMaxGroupSlots : opened + __popc(openers << __clz(own)) - 1;
+        const int group =
+            own == 0 ? before / kMaxGroupSlots : opened + __popc(openers << __clz(own)) - 1;
         members[group].slot[col] = static_cast<std::int16_t>(slot);
         if (col == 0) expert[group] = static_cast<std::int16_t>(local);
         if (peers >> lane_index() == 1) latest[local] = group * kMaxGroupSlots + col;

@@ -65,15 +65,17 @@ struct Params {
   core::Layer layer;
 
   /// How many of `total` things fall to this block when they are dealt out in turn.
-  __device__ int own_share(int total) const { return blocks.quotient(total + blocks - 1 - blockIdx.x); }
+  __device__ int own_share(int total) const {
+    return blocks.quotient(total + blocks - 1 - blockIdx.x);
+  }
 };
-
 
 /// Brings the parameters into the constant cache, while the block has to wait anyway.
 __device__ __forceinline__ void warm_up(const Params& params) {
   constexpr int kLineWords = 64 / sizeof(int);
   int bits = 0;
-  for (int i = warp_index() * kLineWords; i < sizeof(Params) / sizeof(int); i += kWarps * kLineWords) {
+  for (int i = warp_index() * kLineWords; i < sizeof(Params) / sizeof(int);
+       i += kWarps * kLineWords) {
     bits |= reinterpret_cast<const int*>(&params)[i];
   }
   if (bits == 0x1E3779B9) __nanosleep(1);  // Any use keeps the loads.

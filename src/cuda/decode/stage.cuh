@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(4 * kWarp) stage_kernel(const __grid_constant_
       scale = quantized.scale;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        values[0][i] = core::fp8_to_float((i < 4 ? quantized.codes.x : quantized.codes.y) >> i % 4 * 8);
+        values[0][i] =
+            core::fp8_to_float((i < 4 ? quantized.codes.x : quantized.codes.y) >> i % 4 * 8);
       }
     }
 #pragma unroll

@@ -107,7 +107,8 @@ class WarpStream {
   /// Runs the next job.
   __device__ __forceinline__ Sums multiply() {
     // An empty column reads another's row, or stale bytes. They reach only its own unused sums.
-    const int row = Decoder::kStageBytes + min(quad_index(), stream_.group_width - 1) * kBf16RowBytes;
+    const int row =
+        Decoder::kStageBytes + min(quad_index(), stream_.group_width - 1) * kBf16RowBytes;
     Sums sums;
     int col = first_col_;
 #pragma unroll 1

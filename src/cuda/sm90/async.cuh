@@ -15,16 +15,18 @@ struct Barrier {
   std::uint64_t state;
 
   __device__ __forceinline__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
                  : "memory");
   }
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
   __device__ __forceinline__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
   /// Arrives when this thread's copy_16 and copy_4 so far have landed.
   __device__ __forceinline__ void arrive_after_copies() {
@@ -42,9 +44,6 @@ struct Barrier {
   }
   /// The same for a wait of microseconds, in which polling would take the math warps' issue slots.
   __device__ __forceinline__ void wait_long(unsigned parity) {
-#ifdef SPIN  // KNOB
-    return wait(parity);  // KNOB
-#endif  // KNOB
     asm volatile(
         "{\n.reg .pred done;\nagain:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000000;\n"
@@ -57,7 +56,8 @@ struct Barrier {
 /// True in one lane of the warp, in a way that lets ptxas issue TMA copies without a loop.
 __device__ __forceinline__ bool elect_one() {
   int elected;
-  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.s32 %0, 1, 0, one;\n}" : "=r"(elected));
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.s32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
   return elected != 0;
 }
 

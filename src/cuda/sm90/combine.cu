@@ -1,6 +1,7 @@
 // The last kernel of the wgmma pipeline:
 //
-//   y[token, :] = add[token, :] + scale * sum over k of w[token, k] * partials[token * top_k + k, :]
+//   y[token, :] = add[token, :] + scale * sum over k of w[token, k] * partials[row of slot (token,
+//   k), :]
 //
 // in FP32 and in the order of k, so that the bits repeat. One warp takes 512 columns of one token.
 // Memory traffic is the limit.
@@ -22,16 +23,13 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
                                           int col, Octet (&sums)[kOctets]) {
   const core::Batch& batch = params.batch;
   const Buffers& buffers = params.buffers;
-  bool held = false;
+  int own_row = -1;
   float own_weight = 0;
   if (lane_index() < count) {
-    const std::int64_t id = batch.ids.int_at(token, first_k + lane_index());
+    own_row = buffers.slot_rows[token * batch.top_k + first_k + lane_index()];
     own_weight = batch.factors(token, first_k + lane_index()).output;
-    held = params.layer.subset.local(id) >= 0;
   }
-  unsigned pending = __ballot_sync(kAllLanes, held);
-  const std::uint16_t* first =
-      buffers.partials + (std::int64_t{token} * batch.top_k + first_k) * buffers.partial_stride + col;
+  unsigned pending = __ballot_sync(kAllLanes, own_row >= 0);
   wait_for_predecessor();
 
   while (pending != 0) {
@@ -43,11 +41,14 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
       const int k = __ffs(pending) - 1;
       pending &= pending - 1;
       weights[s] = __shfl_sync(kAllLanes, own_weight, k);
+      const std::uint16_t* first =
+          buffers.partials + col +
+          std::int64_t{__shfl_sync(kAllLanes, own_row, k)} * buffers.partial_stride;
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         const int offset = i * kWarpOctetCols;
         if (col + offset >= buffers.partial_stride) continue;
-        bits[s][i] = __ldcs(reinterpret_cast<const uint4*>(first + k * buffers.partial_stride + offset));
+        bits[s][i] = __ldcs(reinterpret_cast<const uint4*>(first + offset));
       }
     }
 #pragma unroll
@@ -80,7 +81,8 @@ __host__ __device__ int out_rows(const core::Batch& batch) {
   return batch.combine ? batch.tokens : batch.slots();
 }
 
-__global__ void __launch_bounds__(kThreads, 6) combine_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 6)
+    combine_kernel(const __grid_constant__ Params params) {
   const core::Batch& batch = params.batch;
   const int hidden = params.layer.hidden();
   const int row_pieces = core::ceil_div(hidden, kPieceCols);

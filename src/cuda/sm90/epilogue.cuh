@@ -41,9 +41,12 @@ __device__ __forceinline__ void activate(const core::ExpertActivation& activatio
   const bool limited = activation.up_limit != INFINITY;
   if (limited) transform(gate, [&](float g) { return core::at_most(g, activation.input_limit); });
   if (activation.kind == ActivationKind::silu) {
-    transform(gate, [&](float g) { return core::gate_function(ActivationKind::silu, g, activation.alpha); });
+    transform(gate, [&](float g) {
+      return core::gate_function(ActivationKind::silu, g, activation.alpha);
+    });
   } else {
-    transform_compactly(gate, [&](float g) { return core::gate_function(activation.kind, g, activation.alpha); });
+    transform_compactly(
+        gate, [&](float g) { return core::gate_function(activation.kind, g, activation.alpha); });
   }
   if (limited) transform(gate, [&](float f) { return core::at_most(f, activation.output_limit); });
   if (!activation.gated) return;

@@ -1,7 +1,7 @@
 // Both GEMMs of the layer in one persistent, warp-specialised kernel, on FP8 wgmma.
 //
 //   gate/up  h[r, :] = quantise(act(x[token of r] * gate[e]^T, x[token of r] * up[e]^T))
-//   down     partials[slot of r, :] = h[r] * down[e]^T            for the sorted rows r of expert e
+//   down     partials[r, :] = h[r] * down[e]^T            for the sorted rows r of expert e
 //
 // A tile is up to 128 rows of one expert times 256 weight rows: 128 each of gate and up, or 256 of
 // down. Sums move to FP32 every 128 columns, where the scales change. The tile's form follows from
@@ -26,8 +26,8 @@ constexpr int kHelperRegisters = 56;
 constexpr int kMathRegisters = 224;
 
 template <class Tile>
-__device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& shared, const Item& item,
-                                              int warp, Ring<kStages>& stages) {
+__device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& shared,
+                                              const Item& item, int warp, Ring<kStages>& stages) {
   const int steps = uniform(item.steps);
   const int output_tiles = uniform(item.output_tiles);
   const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
@@ -37,28 +37,21 @@ __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stages.advance()) {
       const unsigned stage = stages.index();
-tick(shared, 1 + int(phase), -1);  // KNOB
       shared.stage_full[stage].wait(stages.filled());
-tick(shared, 1 + int(phase), 1);  // KNOB
       tile.add_step(shared.stages[stage], shared.row_scales[stage],
                     item.weight_scales[output_tile * steps + step], [&] {
                       __syncwarp();
-                      if (lane_index() == 0) shared.stage_empty[stage].arrive();
+                      if (elect_one()) shared.stage_empty[stage].arrive();
                     });
     }
-    if (params.schedule.flags & 8) continue;  // KNOB
-tick(shared, 3 + int(phase), -1);  // KNOB
     finish_tile(params, shared, item, item.first_output + output_tile * kTileOutputs, tile);
-tick(shared, 3 + int(phase), 1);  // KNOB
   }
 }
 
 __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared& shared, int warp) {
   Ring<kStages> stages;
   for (Ring<kItems> items;; items.advance()) {
-tick(shared, 5, -1);  // KNOB
     shared.item_ready[items.index()].wait(items.filled());
-tick(shared, 5, 1);  // KNOB
     const Item& item = shared.items[items.index()];
     const int rows = uniform(item.phase == Phase::stop ? 0 : item.rows);
     if (rows > kMaxNarrowRows) {
@@ -85,10 +78,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp == 1 && lane_index() < 3) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&params.operands[lane_index()].map) : "memory");
   }
-  if (threadIdx.x < 96) shared.prof[0][threadIdx.x] = 0;  // KNOB
   __syncthreads();
   take_turn();
-  if (warp >= 2) tick(shared, 0, -1), tick(shared, 7, -1);  // KNOB
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kHelperRegisters));
@@ -103,9 +94,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
     multiply_items(params, shared, warp - 4);
   }
-#ifdef PROF  // KNOB
-  if (warp >= 2) { tick(shared, 0, 1), tick(shared, 7, 1); __syncwarp(); if (lane_index() < 8) profile[blockIdx.x][warp][lane_index()] = shared.prof[warp][lane_index()]; }  // KNOB
-#endif  // KNOB
 }
 
 }  // namespace
@@ -115,4 +103,3 @@ void gemm(const Queue& queue, const GemmParams& params) {
 }
 
 }  // namespace octomoe::cuda::sm90
-extern "C" __attribute__((visibility("default"))) void get_profile(void* to) { cudaMemcpyFromSymbol(to, octomoe::cuda::sm90::profile, sizeof(octomoe::cuda::sm90::profile)); }  // KNOB

@@ -1,8 +1,9 @@
 // The two loader warps fill the ring of stages, without a pause between items.
 //
-// Weights come by TMA, one half from each warp, and so do the consecutive rows of a wide down tile.
-// TMA cannot gather, so other rows come by cp.async, eight lanes to a row, swizzled by hand.
-// Rows past the item's last hold anything: they reach only their own results, which are never stored.
+// Weights come by TMA, one half from each warp, and so do the rows of a wide tile if they are
+// consecutive. TMA cannot gather, so other rows come by cp.async, eight lanes to a row, swizzled by
+// hand. Rows past the item's last hold anything: they reach only their own results, which are never
+// stored.
 //
 // These warps share their issue slots with the math warps, so each instruction here counts.
 #pragma once
@@ -10,6 +11,9 @@
 #include "cuda/sm90/shared.cuh"
 
 namespace octomoe::cuda::sm90 {
+
+/// The scheduler describes the next item during this many steps. With 16 nothing was faster.
+inline constexpr int kLookaheadSteps = 8;
 
 /// One thread's part of an item's rows. Where they lie is kept in registers: while wgmma runs, a
 /// read of shared memory before each copy would make the loaders the slowest part of the kernel.
@@ -30,7 +34,8 @@ class RowLoader {
     for (int i = 0; i < kCopies; ++i) sources_[i] = item.source_row[first_row() + i * kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      scales_[i] = source.scales + item.source_row[thread + i * kLoaderThreads] * source.scale_row_stride;
+      scales_[i] =
+          source.scales + item.source_row[thread + i * kLoaderThreads] * source.scale_row_stride;
     }
   }
 
@@ -41,7 +46,7 @@ class RowLoader {
     for (int i = 0; i < kCopies; ++i) {
       const int done = i * kRowsAtOnce;
       if ((done == 16 || done % 32 == 0) && done != 0 && done >= rows_) break;
-      copy_row(target + done * kStepCols, codes_ + std::uint64_t{sources_[i]} * stride_);
+      copy_16(target + done * kStepCols, codes_ + std::uint64_t{sources_[i]} * stride_);
     }
   }
 
@@ -77,16 +82,14 @@ class RowLoader {
 __device__ __forceinline__ void load_items(const GemmParams& params, Shared& shared, int half) {
   Ring<kStages> stages;
   for (Ring<kItems> items;; items.advance()) {
-tick(shared, 5, -1);  // KNOB
     shared.item_ready[items.index()].wait(items.filled());
-tick(shared, 5, 1);  // KNOB
     const Item& item = shared.items[items.index()];
     // All is copied out, because the item may be reused as soon as its last stage is full.
     const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
     if (phase == Phase::stop) return;
     const bool down = phase == Phase::down;
     RowLoader rows(down ? params.buffers.h : params.buffers.x, item, half * kWarp + lane_index());
-    const bool boxed = down && uniform(item.rows) > kMaxNarrowRows && !(params.schedule.flags & 2);
+    const bool boxed = has_sorted_rows(params, phase) && uniform(item.rows) > kMaxNarrowRows;
     const CUtensorMap& map = half_operand(params, phase, half).map;
     const int cols = uniform(item.steps) * kStepCols;
     const int expert = uniform(item.expert);
@@ -94,8 +97,8 @@ tick(shared, 5, 1);  // KNOB
     const std::uint64_t policy = cache_policy(uniform(item.weights_read_once));
     int output = half_row(is_paired(params, phase), uniform(item.first_output), half);
     int left = uniform(item.output_tiles * item.steps);
-    const int want_at = half == 0 ? min(left, params.schedule.lookahead) : 0;
-    if (boxed) fence_global_for_tma();  // Other blocks wrote h with ordinary stores.
+    const int want_at = half == 0 ? min(left, kLookaheadSteps) : 0;
+    if (boxed) fence_global_for_tma();  // Other blocks wrote the rows with ordinary stores.
     stages.count = uniform(stages.count);
 
 #pragma unroll 1
@@ -103,15 +106,13 @@ tick(shared, 5, 1);  // KNOB
       Stage& stage = shared.stages[stages.index()];
       Barrier& full = shared.stage_full[stages.index()];
       if (left == want_at && elect_one()) shared.item_wanted.arrive();
-tick(shared, 1, -1);  // KNOB
       shared.stage_empty[stages.index()].wait(stages.emptied());
-tick(shared, 1, 1);  // KNOB
       if (elect_one()) {
         full.arrive_expecting(sizeof(stage.weights[0]) + (boxed ? sizeof(stage.rows) / 2 : 0));
         copy_box(stage.weights[half], map, col, output, expert, full, policy);
         if (boxed) {
-          copy_box(stage.rows + half * sizeof(stage.rows) / 2, params.h_map, col,
-                   first_row + half * kTileRows / 2, 0, full, cache_policy(false));
+          copy_box(stage.rows + half * sizeof(stage.rows) / 2, down ? params.h_map : params.x_map,
+                   col, first_row + half * kTileRows / 2, 0, full, cache_policy(false));
         }
       }
       if (!boxed) rows.load_codes(stage);

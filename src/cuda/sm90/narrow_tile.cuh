@@ -35,10 +35,12 @@ struct NarrowTile {
     begin_multiplies();
 #pragma unroll
     for (int set = 0; set < 2; ++set) {
-      const int first = down ? warp / 4 * kHalfOutputs + set * 8 : set * kHalfOutputs + warp / 4 * 64;
-      multiply_block(products[set],
-                     descriptor(shared_address(stage.weights) + first * kStepCols, down ? 2048 : 1024),
-                     descriptor(shared_address(stage.rows)));
+      const int first =
+          down ? warp / 4 * kHalfOutputs + set * 8 : set * kHalfOutputs + warp / 4 * 64;
+      multiply_block(
+          products[set],
+          descriptor(shared_address(stage.weights) + first * kStepCols, down ? 2048 : 1024),
+          descriptor(shared_address(stage.rows)));
     }
     float scales[2][kCount / 2];
 #pragma unroll
@@ -97,7 +99,8 @@ struct NarrowTile {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i / 2 % 2 != 0 || row(i) >= item.rows) continue;
-      *reinterpret_cast<uint2*>(target + std::int64_t{item.slot[row(i)]} * buffers.partial_stride) =
+      *reinterpret_cast<uint2*>(target +
+                                std::int64_t{item.first_row + row(i)} * buffers.partial_stride) =
           make_uint2(pack_bf16(sums[0][i], sums[1][i]), pack_bf16(sums[0][i + 2], sums[1][i + 2]));
     }
   }

@@ -1,4 +1,4 @@
-// What the three kernels of the wgmma pipeline hand to each other.
+// What the kernels of the wgmma pipeline hand to each other.
 //
 //   prepare  quantises x, sorts the slots by expert, and cuts each expert's rows into tiles
 //   gemm     gate/up, activation, requantisation and down, for every tile
@@ -16,9 +16,9 @@
 
 namespace octomoe::cuda::sm90 {
 
-inline constexpr int kTileRows = 128;     ///< Sorted rows in a tile, at most.
+inline constexpr int kTileRows = 128;      ///< Sorted rows in a tile, at most.
 inline constexpr int kMaxNarrowRows = 64;  ///< More rows make a wide tile.
-inline constexpr int kHalfOutputs = 128;  ///< Weight rows in each half of a tile.
+inline constexpr int kHalfOutputs = 128;   ///< Weight rows in each half of a tile.
 inline constexpr int kTileOutputs = 2 * kHalfOutputs;
 inline constexpr int kStepCols = core::kActivationBlock;
 
@@ -32,8 +32,11 @@ inline constexpr int kMaxItemSteps = 256;
 /// order in which both forms of tile hold them, so both store straight from registers.
 inline constexpr int kPartialRun = 32;
 
+/// The sort divides the slots into at most this many segments, one for each block.
+inline constexpr int kMaxSegments = 64;
+
 struct alignas(8) SortedRow {
-  int slot;
+  int token;
   float weight;
 };
 
@@ -64,9 +67,14 @@ struct Buffers {
   TileOwner* tiles;
   int* gate_up_done;  ///< For each row tile, how many of its gate/up items have been published.
   SortedRow* rows;
-  Fp8Rows x;                ///< By token.
+  int* slot_rows;       ///< Each live slot's sorted row, or -1 if it is skipped.
+  int* segment_counts;  ///< [kMaxSegments, experts].
+  /// By token, or with `x_is_sorted` by sorted row. Each sorted row then lies where its partial
+  /// result is going to: down starts on a row tile only when gate/up has finished with it.
+  Fp8Rows x;
+  bool x_is_sorted;
   Fp8Rows h;                ///< By sorted row.
-  std::uint16_t* partials;  ///< BF16 [slots, partial_stride], unweighted; see kPartialRun.
+  std::uint16_t* partials;  ///< BF16, by sorted row, unweighted; see kPartialRun.
   int partial_stride;
 };
 
@@ -81,10 +89,8 @@ struct Schedule {
   int gate_up_items;  ///< For each row tile.
   int down_items;     ///< For each row tile.
   int down_span;      ///< The output tiles in one down item.
-  int panel_tiles;    ///< This many row tiles of an expert take each weight tile together.
+  int panel_tiles;    ///< At most this many row tiles of an expert take each weight tile together.
   int down_lag;       ///< Down runs this many row tiles behind gate/up; at least panel_tiles.
-  int lookahead;  // KNOB
-  int flags;  // KNOB
 };
 
 /// A weight matrix, as the GEMM kernel reads it.
@@ -99,7 +105,9 @@ struct Operand {
 struct GemmParams : Params {
   Schedule schedule;
   std::array<Operand, 3> operands;  ///< Gate, up and down.
-  CUtensorMap h_map;  ///< A box is one step of half a tile's rows.
+  /// Rows in sorted order. A box is one step of half a tile.
+  CUtensorMap x_map;
+  CUtensorMap h_map;
 };
 
 void prepare(const Queue& queue, const Params& params, bool stage_x);

@@ -16,7 +16,23 @@ namespace {
 /// A chunk's rows and partial results take at most this much of the workspace.
 constexpr std::int64_t kChunkBytes = std::int64_t{11} << 28U;
 
+/// Both were the fastest powers of two on an H100.
+constexpr int kPanelTiles = 16;
+constexpr int kMinItemSteps = 8;
+
 int steps(int cols) { return core::ceil_div(cols, kStepCols); }
+
+/// The items of one row tile.
+int gate_up_items(const core::Layer& layer) {
+  return core::ceil_div(layer.intermediate(), layer.activation.gated ? kHalfOutputs : kTileOutputs);
+}
+
+/// Whether to write a copy of each token for each of its slots, so that TMA can load the rows.
+/// On an H100 a gathered stage takes about a sixth longer. That outweighs the copy when the tensor
+/// cores are the limit and each row is loaded for many items.
+bool sorts_x(const core::Layer& layer, std::int64_t slots) {
+  return slots >= 3 * kTileRows * layer.subset.total && gate_up_items(layer) >= 8;
+}
 
 Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_k) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
@@ -24,22 +40,33 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
   const std::int64_t x_steps = steps(layer.hidden());
   const std::int64_t h_steps = steps(layer.intermediate());
   const int partial_stride = core::round_up(layer.hidden(), kTileOutputs);
-  return {.counters = arena.take<Counters>(1),
-          .tiles = arena.take<TileOwner>(tiles),
-          .gate_up_done = arena.take<int>(tiles),
-          .rows = arena.take<SortedRow>(slots),
-          .x = {.codes = arena.take<std::uint8_t>(tokens * x_steps * kStepCols),
-                .stride = x_steps * kStepCols,
-                .scales = arena.take<float>(tokens * x_steps),
-                .scale_row_stride = x_steps,
-                .scale_step_stride = 1},
-          .h = {.codes = arena.take<std::uint8_t>(slots * h_steps * kStepCols),
-                .stride = h_steps * kStepCols,
-                .scales = arena.take<float>(slots * h_steps),
-                .scale_row_stride = 1,
-                .scale_step_stride = slots},
-          .partials = arena.take<std::uint16_t>(slots * partial_stride),
-          .partial_stride = partial_stride};
+  // Both forms of x have their room, so that a workspace also serves any smaller batch.
+  Buffers buffers{.counters = arena.take<Counters>(1),
+                  .tiles = arena.take<TileOwner>(tiles),
+                  .gate_up_done = arena.take<int>(tiles),
+                  .rows = arena.take<SortedRow>(slots),
+                  .slot_rows = arena.take<int>(slots),
+                  .segment_counts = arena.take<int>(std::int64_t{kMaxSegments} * layer.experts()),
+                  .x = {.codes = arena.take<std::uint8_t>(tokens * x_steps * kStepCols),
+                        .stride = x_steps * kStepCols,
+                        .scales = arena.take<float>(slots * x_steps),
+                        .scale_row_stride = x_steps,
+                        .scale_step_stride = 1},
+                  .x_is_sorted = sorts_x(layer, slots),
+                  .h = {.codes = arena.take<std::uint8_t>(slots * h_steps * kStepCols),
+                        .stride = h_steps * kStepCols,
+                        .scales = arena.take<float>(slots * h_steps),
+                        .scale_row_stride = 1,
+                        .scale_step_stride = slots},
+                  .partials = arena.take<std::uint16_t>(slots * partial_stride),
+                  .partial_stride = partial_stride};
+  if (buffers.x_is_sorted) {
+    buffers.x.codes = reinterpret_cast<std::uint8_t*>(buffers.partials);
+    buffers.x.stride = partial_stride * std::int64_t{2};
+    buffers.x.scale_row_stride = 1;
+    buffers.x.scale_step_stride = slots;
+  }
+  return buffers;
 }
 
 /// Describes bytes of shape `sizes` (columns, rows, matrices), to be read in boxes of one step of
@@ -70,6 +97,11 @@ CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> siz
   return map;
 }
 
+CUtensorMap row_map(const Fp8Rows& rows, int count) {
+  return tensor_map(rows.codes, {rows.stride, count, 1}, {rows.stride, rows.stride * count},
+                    kTileRows / 2);
+}
+
 bool has_channel_scales(const core::Matrix& matrix) {
   return matrix.scales.block_cols == core::kWholeAxis &&
          !matrix.scales.constant_over_rows(kScaleRows);
@@ -81,27 +113,22 @@ bool has_output_terms(const core::Matrix& matrix) {
 
 Operand make_operand(const core::Matrix& matrix, int experts) {
   return {tensor_map(matrix.data, {matrix.cols, matrix.rows, experts},
- {matrix.row_stride_bytes, matrix.expert_stride_bytes}, kHalfOutputs), matrix, steps(matrix.cols), has_channel_scales(matrix),
-          has_output_terms(matrix)};
+                     {matrix.row_stride_bytes, matrix.expert_stride_bytes}, kHalfOutputs),
+          matrix, steps(matrix.cols), has_channel_scales(matrix), has_output_terms(matrix)};
 }
 
 Schedule make_schedule(const core::Layer& layer, int sms) {
-  const int features = layer.activation.gated ? kHalfOutputs : kTileOutputs;
-  const int gate_up_items = core::ceil_div(layer.intermediate(), features);
   const int down_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   // An item holds one tile's output terms. Without them, short tiles share an item, so that
   // scheduling the next one hides behind it.
-  const int span = has_output_terms(layer.down)
-                       ? 1
-                       : core::ceil_div(knob("SPAN", 8), steps(layer.intermediate()));
-  const int panel = knob("PANEL", 8);
-  return {.gate_up_items = gate_up_items,
+  const int span =
+      has_output_terms(layer.down) ? 1 : core::ceil_div(kMinItemSteps, steps(layer.intermediate()));
+  return {.gate_up_items = gate_up_items(layer),
           .down_items = core::ceil_div(down_tiles, span),
           .down_span = span,
-          .panel_tiles = panel,
-          .down_lag = panel + core::ceil_div(sms * knob("LAG", 5) / 4, gate_up_items),
-          .lookahead = knob("LOOK", 8),
-          .flags = knob("FLAGS", 0)};
+          .panel_tiles = kPanelTiles,
+          // A wave and a quarter of items later, gate/up has finished the panel.
+          .down_lag = kPanelTiles + core::ceil_div(sms * 5 / 4, gate_up_items(layer))};
 }
 
 /// Whether the caller's x is already what the GEMM reads.
@@ -114,7 +141,8 @@ bool is_ready(const core::Rows& x, int hidden) {
 
 const char* obstacle(const core::Layer& layer) {
   for (const core::Matrix* matrix : {&layer.gate, &layer.up, &layer.down}) {
-    if (!matrix->is_aligned(16)) return "wgmma needs weight rows that start at multiples of 16 bytes";
+    if (!matrix->is_aligned(16))
+      return "wgmma needs weight rows that start at multiples of 16 bytes";
     if (!matrix->scales.constant_over_cols(kStepCols) ||
         !(matrix->scales.constant_over_rows(kScaleRows) || has_channel_scales(*matrix))) {
       return "wgmma needs scale blocks with edges at multiples of 64 rows and 128 columns";
@@ -125,10 +153,11 @@ const char* obstacle(const core::Layer& layer) {
 }
 
 int max_chunk_tokens(const core::Layer& layer, int top_k) {
-  constexpr std::int64_t kStepBytes = kStepCols + sizeof(float);
-  const std::int64_t slot_bytes = steps(layer.intermediate()) * kStepBytes +
+  constexpr std::int64_t kScaleBytes = sizeof(float);
+  const std::int64_t slot_bytes = steps(layer.hidden()) * kScaleBytes +
+                                  steps(layer.intermediate()) * (kStepCols + kScaleBytes) +
                                   core::round_up(layer.hidden(), kTileOutputs) * std::int64_t{2};
-  const std::int64_t token_bytes = steps(layer.hidden()) * kStepBytes + top_k * slot_bytes;
+  const std::int64_t token_bytes = core::round_up(layer.hidden(), kStepCols) + top_k * slot_bytes;
   return std::min(static_cast<int>(kChunkBytes / token_bytes), core::kMaxChunkSlots / top_k);
 }
 
@@ -142,14 +171,15 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          std::byte* workspace) {
   core::Arena arena(workspace);
   const Buffers buffers = carve(arena, layer, batch.tokens, batch.top_k);
-  const Fp8Rows& h = buffers.h;
-  GemmParams params{{layer, batch, buffers},
-                    make_schedule(layer, queue.sms()),
-                    {make_operand(layer.gate, layer.experts()), make_operand(layer.up, layer.experts()),
-                     make_operand(layer.down, layer.experts())},
- tensor_map(h.codes, {h.stride, batch.slots(), 1}, {h.stride, h.stride * batch.slots()}, kTileRows / 2)};
+  GemmParams params{
+      {layer, batch, buffers},
+      make_schedule(layer, queue.sms()),
+      {make_operand(layer.gate, layer.experts()), make_operand(layer.up, layer.experts()),
+       make_operand(layer.down, layer.experts())},
+      buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},
+      row_map(buffers.h, batch.slots())};
   const core::Rows& x = batch.x;
-  const bool ready = is_ready(x, layer.hidden());
+  const bool ready = !buffers.x_is_sorted && is_ready(x, layer.hidden());
   if (ready) {
     params.buffers.x = {static_cast<std::uint8_t*>(x.values.data), x.values.row_stride,
                         static_cast<float*>(x.scales.data), x.scales.row_stride,

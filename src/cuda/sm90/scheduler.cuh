@@ -45,8 +45,11 @@ __device__ __forceinline__ void place_item(const GemmParams& params, Ticket tick
   const int near_tile = ticket.index / tile_items;
   const TileOwner owner = params.buffers.tiles[near_tile];
   const int expert_tiles = core::ceil_div(owner.rows, kTileRows);
-  const int panel = (near_tile - owner.first_tile) / schedule.panel_tiles * schedule.panel_tiles;
-  const int panel_tiles = min(schedule.panel_tiles, expert_tiles - panel);
+  // Equal panels, so that a remainder does not read all the weights again for itself.
+  const int full_panel =
+      core::ceil_div(expert_tiles, core::ceil_div(expert_tiles, schedule.panel_tiles));
+  const int panel = (near_tile - owner.first_tile) / full_panel * full_panel;
+  const int panel_tiles = min(full_panel, expert_tiles - panel);
   const int in_panel = ticket.index - (owner.first_tile + panel) * tile_items;
   const int tile = panel + in_panel % panel_tiles;
   const int column = in_panel / panel_tiles;
@@ -55,7 +58,7 @@ __device__ __forceinline__ void place_item(const GemmParams& params, Ticket tick
   item.row_tile = owner.first_tile + tile;
   item.first_row = owner.first_row + tile * kTileRows;
   item.rows = min(kTileRows, owner.rows - tile * kTileRows);
-  item.weights_read_once = expert_tiles == 1 && !(schedule.flags & 1);
+  item.weights_read_once = expert_tiles == 1;
   if (down) {
     item.first_output = column * schedule.down_span * kTileOutputs;
     item.output_tiles =
@@ -90,8 +93,9 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
       const int step = first + 8 * i;
       if (step >= total) continue;
       const int row = min(first_row + operand.steps.quotient(step) * kTileOutputs, matrix.rows - 1);
-      bits[i] = core::load_scale_bits(scales.data, scales.dtype,
-                                      scales.index(item.expert, row, operand.steps.remainder(step) * kStepCols));
+      bits[i] = core::load_scale_bits(
+          scales.data, scales.dtype,
+          scales.index(item.expert, row, operand.steps.remainder(step) * kStepCols));
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -137,28 +141,27 @@ __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item
 
 __device__ __forceinline__ void describe_item(const GemmParams& params, Item& item) {
   constexpr int kLaneRows = kTileRows / kWarp;
-  SortedRow rows[kLaneRows];
+  const auto sorted_row = [&](int i) {
+    return item.first_row + min(i * kWarp + lane_index(), item.rows - 1);
+  };
+  SortedRow rows[kLaneRows] = {};
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) {
-    rows[i] = params.buffers.rows[item.first_row + min(i * kWarp + lane_index(), item.rows - 1)];
+    if (item.phase == Phase::gate_up) rows[i] = params.buffers.rows[sorted_row(i)];
   }
   load_weight_scales(params, item);
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) {
-    const int row = i * kWarp + lane_index();
-    if (item.phase == Phase::down) {
-      item.source_row[row] = item.first_row + min(row, item.rows - 1);
-      item.slot[row] = rows[i].slot;
-    } else {
-      item.source_row[row] = params.batch.top_k.quotient(rows[i].slot);
-      item.routing_weight[row] = rows[i].weight;
-    }
+    item.source_row[i * kWarp + lane_index()] =
+        has_sorted_rows(params, item.phase) ? sorted_row(i) : rows[i].token;
+    item.routing_weight[i * kWarp + lane_index()] = rows[i].weight;
   }
   if (item.has_output_terms) load_output_terms(params, item);
 }
 
 __device__ __forceinline__ auto gate_up_done(const Params& params, int row_tile) {
-  return ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(params.buffers.gate_up_done[row_tile]);
+  return ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(
+      params.buffers.gate_up_done[row_tile]);
 }
 
 /// One warp runs this.
@@ -171,7 +174,8 @@ __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared&
     if (lane_index() == 0) {
       Counters& counters = *params.buffers.counters;
       const int tiles = counters.tiles;
-      const Ticket ticket = read_ticket(params.schedule, tiles, atomicAdd(&counters.next_ticket, 1));
+      const Ticket ticket =
+          read_ticket(params.schedule, tiles, atomicAdd(&counters.next_ticket, 1));
       item.phase = ticket.phase;
       if (ticket.phase != Phase::stop) place_item(params, ticket, item);
     }

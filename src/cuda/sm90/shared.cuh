@@ -27,11 +27,8 @@ struct alignas(16) Item {
   /// For each step of each output tile, the scale of each kScaleRows weight rows.
   float weight_scales[kMaxItemSteps][kTileOutputs / kScaleRows];
   float2 output_terms[kTileOutputs];  ///< Scale and bias; set only with `has_output_terms`.
-  int source_row[kTileRows];          ///< A token for gate/up, a sorted row for down.
-  union {
-    float routing_weight[kTileRows];  ///< For gate/up.
-    int slot[kTileRows];              ///< For down.
-  };
+  int source_row[kTileRows];          ///< Of x or h.
+  float routing_weight[kTileRows];    ///< For gate/up.
   Phase phase;
   int expert;
   int row_tile;
@@ -65,7 +62,6 @@ struct Shared {
   Barrier item_free[kItems];     ///< Nobody reads the item any more.
   Barrier item_wanted;           ///< The loader is near the end of its item.
 
-  unsigned prof[12][8];  // KNOB
   __device__ void init_barriers() {
     for (int i = 0; i < kStages; ++i) {
       stage_full[i].init(kLoaderThreads + 2);
@@ -81,17 +77,10 @@ struct Shared {
   }
 };
 
-__device__ unsigned profile[132][12][8];  // KNOB
-__device__ __forceinline__ void tick(Shared& shared, int i, int sign) {  // KNOB
-#ifdef PROF  // KNOB
-  unsigned t; asm volatile("mov.u32 %0, %%clock;" : "=r"(t)::"memory");  // KNOB
-  if (i == 7) asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)::"memory");  // KNOB
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p red.shared.add.u32 [%0], %1;}" ::"r"(shared_address(&shared.prof[threadIdx.x / 32][i])), "r"(sign * t) : "memory");  // KNOB
-#endif  // KNOB
-}  // KNOB
 static_assert(sizeof(Shared) <= 227 << 10);
 
-__device__ __forceinline__ const Operand& half_operand(const GemmParams& params, Phase phase, int half) {
+__device__ __forceinline__ const Operand& half_operand(const GemmParams& params, Phase phase,
+                                                       int half) {
   return params.operands[phase == Phase::down ? 2 : half];
 }
 
@@ -100,9 +89,15 @@ __device__ __forceinline__ int half_row(bool paired, int first_output, int half)
   return paired ? first_output : first_output + half * kHalfOutputs;
 }
 
-/// Whether an item's two halves are the same rows of gate and up, not consecutive rows of one matrix.
+/// Whether an item's two halves are the same rows of gate and up, not consecutive rows of one
+/// matrix.
 __device__ __forceinline__ bool is_paired(const Params& params, Phase phase) {
   return phase == Phase::gate_up && params.layer.activation.gated;
+}
+
+/// Whether a phase's input is stored by sorted row, not by token.
+__device__ __forceinline__ bool has_sorted_rows(const Params& params, Phase phase) {
+  return phase == Phase::down || params.buffers.x_is_sorted;
 }
 
 }  // namespace octomoe::cuda::sm90

@@ -41,10 +41,15 @@ struct WideTile {
       pin(products);
       if (half == 1) release();
       float own[2] = {row_scale[0], row_scale[1]};
-      // Tying the scales to a product keeps ptxas from scaling between the wgmmas, which stalls them.
-      for (float& value : own) value = __uint_as_float(__float_as_uint(value) | (__float_as_uint(products[0]) & opaque_zero()));
-      const float2 weight = half == 0 ? make_float2(weights.x, weights.y) : make_float2(weights.z, weights.w);
-      const float scales[4] = {weight.x * own[0], weight.x * own[1], weight.y * own[0], weight.y * own[1]};
+      // Tying the scales to a product keeps ptxas from scaling between the wgmmas, which stalls
+      // them.
+      for (float& value : own)
+        value = __uint_as_float(__float_as_uint(value) |
+                                (__float_as_uint(products[0]) & opaque_zero()));
+      const float2 weight =
+          half == 0 ? make_float2(weights.x, weights.y) : make_float2(weights.z, weights.w);
+      const float scales[4] = {weight.x * own[0], weight.x * own[1], weight.y * own[0],
+                               weight.y * own[1]};
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         sums[half][i] += scales[i / (kCount / 2) * 2 + i / 2 % 2] * products[i];
@@ -89,54 +94,17 @@ struct WideTile {
 
   __device__ __forceinline__ void store_partials(const Buffers& buffers, const Item& item,
                                                  int first_output) const {
-#ifdef LINES
-    // Neighbouring quads swap runs, so that each store fills whole 128-byte lines.
-    const bool odd = quad_index() % 2 != 0;
-#pragma unroll
-    for (int first = 0; first < 4; first += 2) {  // The lane's two rows.
-      const int even_row = row(first) & ~1;
-      std::uint16_t* targets[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        targets[i] = buffers.partials + first_output + lane_index() % 8 * 8 +
-                     std::int64_t{item.slot[even_row + i]} * buffers.partial_stride;
-      }
-#pragma unroll
-      for (int run = 0; run < kTileOutputs / kPartialRun; run += 2) {
-        alignas(16) std::uint32_t words[2][4];
-#pragma unroll
-        for (int w = 0; w < 4; ++w) {
-          const float* values = &sums[run / 4][run % 4 * 16 + first + w % 2 * 8 + w / 2];
-          const std::uint32_t low = pack_bf16(values[0], values[4]);
-          const std::uint32_t high = pack_bf16(values[16], values[20]);
-          const std::uint32_t received = __shfl_xor_sync(kAllLanes, odd ? low : high, 4);
-          words[0][w] = odd ? received : low;
-          words[1][w] = odd ? high : received;
-        }
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if (even_row + i >= item.rows) continue;
-#if LINES == 2
-          __stcs(reinterpret_cast<uint4*>(targets[i] + run * kPartialRun), *reinterpret_cast<uint4*>(words[i]));
-#else
-          *reinterpret_cast<uint4*>(targets[i] + run * kPartialRun) = *reinterpret_cast<uint4*>(words[i]);
-#endif
-        }
-      }
-    }
-    return;
-#endif
 #pragma unroll
     for (int first = 0; first < 4; first += 2) {  // The lane's two rows.
       if (row(first) >= item.rows) continue;
       std::uint16_t* target = buffers.partials + first_output + lane_in_quad() * 8 +
-                              std::int64_t{item.slot[row(first)]} * buffers.partial_stride;
+                              std::int64_t{item.first_row + row(first)} * buffers.partial_stride;
 #pragma unroll
       for (int run = 0; run < kTileOutputs / kPartialRun; ++run) {
         const float* values = &sums[run / 4][run % 4 * 16 + first];
-        *reinterpret_cast<uint4*>(target + run * kPartialRun) =
-            make_uint4(pack_bf16(values[0], values[4]), pack_bf16(values[8], values[12]),
-                       pack_bf16(values[1], values[5]), pack_bf16(values[9], values[13]));
+        __stcs(reinterpret_cast<uint4*>(target + run * kPartialRun),
+               make_uint4(pack_bf16(values[0], values[4]), pack_bf16(values[8], values[12]),
+                          pack_bf16(values[1], values[5]), pack_bf16(values[9], values[13])));
       }
     }
   }
