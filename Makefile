@@ -27,7 +27,8 @@ lint: .venv/ready
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD) \
+		--extra-arg=-idirafter$$($(CXX) -print-file-name=include)  # For the compiler's omp.h.
 
 format:
 	$(BIN)/clang-format -i $(SOURCES)

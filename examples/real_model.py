@@ -122,8 +122,9 @@ def main() -> None:
         for precision in ("a16", "a8"):
             errors = compare(block, device, precision)
             print(
-                f"{layer:5}  {outliers:12.1f}  {precision:9}  {errors.kernel:12}  {errors.against_model:8.2%}"
-                f"  {errors.against_reference:12.2%}  {errors.worst_row:13.2%}"
+                f"{layer:5}  {outliers:12.1f}  {precision:9}  {errors.kernel:12}"
+                f"  {errors.against_model:8.2%}  {errors.against_reference:12.2%}"
+                f"  {errors.worst_row:13.2%}"
             )
 
 

@@ -8,7 +8,7 @@
 
 namespace octomoe {
 
-OCTOMOE_API std::string version();
+OCTOMOE_API const char* version();
 
 /// Whether the library has its CUDA back end. Starts no driver.
 OCTOMOE_API bool built_with_cuda();

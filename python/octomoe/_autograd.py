@@ -22,4 +22,4 @@ def forbid_backward(result: torch.Tensor, inputs: Iterable[torch.Tensor | None])
     if torch.is_grad_enabled():
         tracked = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
         if tracked:
-            _NoBackward.apply(result, *tracked)  # type: ignore[no-untyped-call]
+            _NoBackward.apply(result, *tracked)

@@ -177,10 +177,11 @@ class Experts:
 
     def explain(self, tokens: int, top_k: int) -> Plan:
         """The plan for a batch of that size."""
-        kernel, precision, *rest = _native.explain(
-            self._spec, *_batch_size("explain", tokens, top_k)
+        size = _batch_size("explain", tokens, top_k)
+        kernel, precision, workspace_bytes, chunk_tokens, reason = _native.explain(
+            self._spec, *size
         )
-        return Plan(kernel, PRECISIONS[precision], *rest)
+        return Plan(kernel, PRECISIONS[precision], workspace_bytes, chunk_tokens, reason)
 
     def _run(
         self,

@@ -5,7 +5,7 @@
 
 namespace octomoe {
 
-std::string version() { return OCTOMOE_VERSION; }
+const char* version() { return OCTOMOE_VERSION; }
 
 bool built_with_cuda() { return cuda::built(); }
 

@@ -11,7 +11,7 @@ namespace {
 /// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline.
 /// On an H100 the two cross near 128 slots, or sooner if experts get more than one slot each.
 bool decode_is_as_fast(const core::Layer& layer, int tokens, int top_k) {
-  return tokens * top_k <= std::min<std::int64_t>(128, layer.subset.total);
+  return std::int64_t{tokens} * top_k <= std::min<std::int64_t>(128, layer.subset.total);
 }
 
 core::Choice decode_choice(const core::Layer& layer, int top_k, const char* reason) {

@@ -27,7 +27,7 @@ class Guarded {
     if (mapping_ == MAP_FAILED || mprotect(mapping_, usable, PROT_READ | PROT_WRITE) != 0) {
       throw std::bad_alloc();
     }
-    values_ = {static_cast<T*>(mapping_) + usable / sizeof(T) - count, count};
+    values_ = std::span(static_cast<T*>(mapping_), usable / sizeof(T)).last(count);
     tensor_ = Tensor::contiguous(values_.data(), dtype, shape);
   }
   Guarded(const Guarded&) = delete;

@@ -27,7 +27,7 @@ def sparse_signs(experts, rows, cols, per_row, device):
 @pytest.mark.parametrize("tokens", [1, 9, 50, 100, 290])
 @pytest.mark.parametrize("layout", ["gate_up", "interleaved", "ungated"])
 def test_integer_layer(backend, layout, tokens):
-    """Every activation is a power of two, which FP8 holds, and every sum an integer that BF16 holds."""
+    """FP8 holds every activation, a power of two, and BF16 every sum, a small integer."""
     hidden, intermediate, device = 640, 384, backend.device
     case = make_case(
         backend,

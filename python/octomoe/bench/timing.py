@@ -13,7 +13,7 @@ REST_S = 0.05
 
 
 def microseconds_per_call(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
-    """The median over REPLAYS runs of all of `calls`: as one CUDA graph, or one by one on the CPU."""
+    """The median of REPLAYS runs of all `calls`: as one CUDA graph, or one by one on the CPU."""
     calls[0]()
     measure = _graph_timer(calls) if device.type == "cuda" else _host_timer(calls)
     return statistics.median(measure() for _ in range(REPLAYS)) / len(calls)
@@ -27,11 +27,11 @@ def _graph_timer(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
     graph.replay()
     torch.cuda.synchronize()
     time.sleep(REST_S)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def measure() -> float:
         # Busy for about 50 us, so that the graph is queued before the clock starts.
-        torch.cuda._sleep(100_000)  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(100_000)
         start.record()
         graph.replay()
         end.record()

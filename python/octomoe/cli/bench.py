@@ -27,7 +27,8 @@ def bench(
     shape: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Repeatable: {', '.join(shapes.SHAPES)}. By default all on a GPU, and qwen3-30b on the CPU."
+            help=f"Repeatable: {', '.join(shapes.SHAPES)}. "
+            "By default all on a GPU, and qwen3-30b on the CPU."
         ),
     ] = None,
     tokens: Annotated[str | None, typer.Option(help="Batch sizes, such as 1,16,1024.")] = None,

@@ -73,8 +73,8 @@ class Argument {
   const Argument& on(Device device, const char* anchor) const;
   /// `axes` says what the sizes mean, as in "[experts, rows]".
   const Argument& shaped(Sizes sizes, const char* axes) const;
-  const Argument& with_unit_last_stride() const;
-  const Argument& contiguous() const;
+  const Argument& with_unit_last_stride() const;  // NOLINT(*-nodiscard): may end a chain.
+  const Argument& contiguous() const;             // NOLINT(*-nodiscard)
 
   /// Views [..., cols] as [rows, cols].
   [[nodiscard]] Array rows() const;

@@ -48,7 +48,7 @@ void describe_unblocked(const Argument& scale, CheckedWeight& weight) {
   const std::int64_t per_expert = rank == 2 ? scale->shape[1] : 1;
   weight.scale_per_half = per_expert == 2 && rows != 2 && rows % 2 == 0;
   if (rank < 1 || rank > 2 || scale->shape[0] != weight.experts ||
-      !(per_expert == 1 || per_expert == rows || weight.scale_per_half)) {
+      (per_expert != 1 && per_expert != rows && !weight.scale_per_half)) {
     scale.fail_shape("without block it must be ", text({weight.experts}), " (per tensor), ",
                      text({weight.experts, 2}), " (gate and up) or ", text({weight.experts, rows}),
                      " (per channel).",

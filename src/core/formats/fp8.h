@@ -22,7 +22,7 @@ OCTOMOE_INLINE float fp8_to_float(std::uint8_t code) {
   return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
 #else
   const std::uint32_t bits = code & 0x7FU;
-  float magnitude = bit_cast<float>((bits << 20U) + (120U << 23U));
+  auto magnitude = bit_cast<float>((bits << 20U) + (120U << 23U));
   if (bits < 8) magnitude = static_cast<float>(bits) * 0x1p-9F;
   if (bits == 0x7F) magnitude = NAN;
   return (code & 0x80U) != 0 ? -magnitude : magnitude;

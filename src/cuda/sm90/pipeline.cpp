@@ -31,7 +31,7 @@ int gate_up_items(const core::Layer& layer) {
 /// On an H100 a gathered stage takes about a sixth longer. That outweighs the copy when the tensor
 /// cores are the limit and each row is loaded for many items.
 bool sorts_x(const core::Layer& layer, std::int64_t slots) {
-  return slots >= 3 * kTileRows * layer.subset.total && gate_up_items(layer) >= 8;
+  return slots >= layer.subset.total * 3 * kTileRows && gate_up_items(layer) >= 8;
 }
 
 Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_k) {
