@@ -13,13 +13,6 @@ __device__ __forceinline__ void copy_16(std::uint32_t target, const void* source
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
-/// The L2 policy for data that is not going to be read again, so that it displaces nothing useful.
-__device__ __forceinline__ std::uint64_t read_once_policy() {
-  std::uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 __device__ __forceinline__ void copy_16(std::uint32_t target, const void* source,
                                         std::uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target),
@@ -27,10 +20,8 @@ __device__ __forceinline__ void copy_16(std::uint32_t target, const void* source
                : "memory");
 }
 
-/// Reads only the first `bytes`, and stores zeros for the rest.
-__device__ __forceinline__ void copy_4(std::uint32_t target, const void* source, int bytes = 4) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
-               : "memory");
+__device__ __forceinline__ void copy_4(std::uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
 /// Makes the thread's copies since the last call one batch.

@@ -2,7 +2,7 @@
 // of 128 columns at a time, and makes them BF16. Each lane has its own decoder, which has
 //
 //   kStageBytes                  the shared memory for one stage
-//   Decoder(matrix)              the first 16 lanes pass the first set's, the rest the second's
+//   Decoder(matrix, experts)     the first 16 lanes pass the first set's, the rest the second's
 //   start(expert, first_row)     begins the lane's set
 //   fetch(col, stage)            starts copying a stage
 //   Step(decoder, stage, step)   the lane's part of a step, once it has landed
@@ -16,6 +16,7 @@
 #include <cstdint>
 
 #include "core/layer.h"
+#include "cuda/cache.cuh"
 #include "cuda/copy.cuh"
 #include "cuda/warp.cuh"
 
@@ -48,7 +49,7 @@ struct Bf16Runs {
 class Fp8Words {
   static constexpr int kCodeBytes = 2 * kSetRows * kStageCols;
 
-  /// A scale narrower than a copy comes with the bytes before it in its word.
+  /// A scale narrower than a copy comes with the rest of its word.
   struct alignas(8) StagedScale {
     std::uint32_t word;
     std::uint32_t shift;  ///< The bits before it.
@@ -70,14 +71,17 @@ class Fp8Words {
            is_near(scales.index(experts - 1, matrix.rows - 1, matrix.cols - 1));
   }
 
-  __device__ __forceinline__ explicit Fp8Words(const core::Matrix& matrix)
+  __device__ __forceinline__ Fp8Words(const core::Matrix& matrix, int experts)
       : matrix_codes_(matrix.data + lane_index() % 16 * 16),
         expert_stride_bytes_(matrix.expert_stride_bytes),
         row_stride_bytes_(static_cast<unsigned>(matrix.row_stride_bytes)),
         last_set_(matrix.rows - kSetRows),
         cols_(matrix.cols),
         scales_(matrix.scales),
-        scale_bytes_(core::size_bytes(matrix.scales.dtype)) {}
+        scale_bytes_(core::size_bytes(matrix.scales.dtype)),
+        last_whole_word_(
+            static_cast<int>(scales_.index(experts - 1, matrix.rows - 1, matrix.cols - 1)) -
+            3 / static_cast<int>(scale_bytes_)) {}
 
   __device__ __forceinline__ void start(int expert, int first_row) {
     const unsigned row = min(first_row, last_set_);
@@ -90,7 +94,7 @@ class Fp8Words {
     const std::uint32_t target = shared_address(stage);
     const int word = lane_index() % 16;
     if (col + word * 16 < cols_) {
-      const std::uint64_t policy = read_once_policy();
+      const std::uint64_t policy = cache_policy(Evict::first);
 #pragma unroll
       for (unsigned row = 0; row < kSetRows; ++row) {
         copy_16(target + word_offset(own_set(), row, word),
@@ -101,11 +105,14 @@ class Fp8Words {
     const unsigned index = scale_index_ + block * static_cast<unsigned>(scales_.col_stride);
     const auto address =
         reinterpret_cast<std::uintptr_t>(scales_.data) + std::uint64_t{index} * scale_bytes_;
-    const unsigned bytes = address % 4 + scale_bytes_;
     StagedScale* staged = reinterpret_cast<StagedScale*>(stage + kCodeBytes) + lane_index();
-    copy_4(shared_address(staged), reinterpret_cast<const void*>(address & ~std::uintptr_t{3}),
-           bytes);
-    staged->shift = 8 * (address % 4);
+    if (static_cast<int>(index) <= last_whole_word_) {
+      copy_4(shared_address(staged), reinterpret_cast<const void*>(address & ~std::uintptr_t{3}));
+      staged->shift = 8 * (address % 4);
+    } else {
+      const auto* bytes = reinterpret_cast<const std::uint8_t*>(address);
+      *staged = {bytes[0] | unsigned{bytes[scale_bytes_ - 1]} << 8, 0};
+    }
   }
 
   class Step {
@@ -161,6 +168,7 @@ class Fp8Words {
   int cols_;
   core::Scales scales_;
   unsigned scale_bytes_;
+  int last_whole_word_;  ///< The word of any later scale may reach past the tensor's end.
   const std::uint8_t* codes_ = nullptr;
   unsigned scale_index_ = 0;
 };
@@ -171,7 +179,7 @@ class Fp8Bytes {
  public:
   static constexpr int kStageBytes = 2 * kSetRows * kBf16RowBytes;
 
-  __device__ explicit Fp8Bytes(const core::Matrix& matrix) : matrix_(matrix) {}
+  __device__ Fp8Bytes(const core::Matrix& matrix, int /*experts*/) : matrix_(matrix) {}
 
   __device__ void start(int expert, int first_row) {
     expert_ = expert;

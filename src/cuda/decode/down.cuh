@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
   warm_up(params);
-  WarpStream<Decoder, DownJobs> warp(stream, layer.down, groups, shared.rings);
+  WarpStream<Decoder, DownJobs> warp(stream, layer.down, layer.experts(), groups, shared.rings);
   groups.reset(layer.experts());
   // The last warps fetch these, while the first fetch the ids.
 #pragma unroll 1

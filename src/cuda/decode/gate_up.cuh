@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
   warm_up(params);
-  WarpStream<Decoder, GateUpJobs> warp(stream, own_set() == 0 ? layer.gate : layer.up, groups,
-                                       shared.rings);
+  WarpStream<Decoder, GateUpJobs> warp(stream, own_set() == 0 ? layer.gate : layer.up,
+                                       layer.experts(), groups, shared.rings);
   groups.reset(layer.experts());
   wait_for_predecessor();
   if (threadIdx.x == 0) params.cues[blockIdx.x] = Cue::wait;

@@ -86,10 +86,10 @@ class WarpStream {
  public:
   /// `matrix` is that of the lane's own set, and `rings` the shared memory for all the warps.
   __device__ __forceinline__ WarpStream(const Stream& stream, const core::Matrix& matrix,
-                                        const Groups& groups, std::uint8_t* rings)
+                                        int experts, const Groups& groups, std::uint8_t* rings)
       : stream_(stream),
         groups_(groups),
-        decoder_(matrix),
+        decoder_(matrix, experts),
         ring_(rings + warp_index() * stream.depth * stream.stage_bytes),
         first_col_((warp_index() & (stream.team_warps() - 1)) * kStageCols) {}
 

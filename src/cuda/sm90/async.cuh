@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "cuda/cache.cuh"
 #include "cuda/copy.cuh"
 #include "cuda/sm90/wgmma_shapes.cuh"
 
@@ -73,17 +74,6 @@ struct Ring {
   __device__ __forceinline__ unsigned emptied() const { return filled() ^ 1; }
   __device__ __forceinline__ void advance() { ++count; }
 };
-
-/// The L2 policy for data that is, or is not, going to be read again.
-__device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
-  std::uint64_t policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
-  return policy;
-}
 
 __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, int col, int row,
                                          int expert, Barrier& landed, std::uint64_t policy) {

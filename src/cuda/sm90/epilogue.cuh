@@ -86,11 +86,12 @@ __device__ __forceinline__ void apply_terms(const Params& params, const Item& it
 }
 
 template <class Tile>
-__device__ __forceinline__ void finish_tile(const Params& params, Shared& shared, const Item& item,
-                                            int first_output, Tile& tile) {
+__device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& shared,
+                                            const Item& item, int first_output, Tile& tile) {
   apply_terms(params, item, tile);
   if (item.phase == Phase::down) {
-    tile.store_partials(params.buffers, item, first_output);
+    tile.store_partials(params.buffers, item, first_output,
+                        cache_policy(params.schedule.keep_partials ? Evict::last : Evict::first));
     return;
   }
   // Ungated, the second half is another block of features, and takes a second turn.

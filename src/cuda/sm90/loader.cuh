@@ -94,7 +94,8 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     const int cols = uniform(item.steps) * kStepCols;
     const int expert = uniform(item.expert);
     const int first_row = uniform(item.first_row);
-    const std::uint64_t policy = cache_policy(uniform(item.weights_read_once));
+    const std::uint64_t policy =
+        cache_policy(uniform(item.weights_read_once) ? Evict::first : Evict::normal);
     int output = half_row(is_paired(params, phase), uniform(item.first_output), half);
     int left = uniform(item.output_tiles * item.steps);
     const int want_at = half == 0 ? min(left, kLookaheadSteps) : 0;
@@ -112,7 +113,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
         copy_box(stage.weights[half], map, col, output, expert, full, policy);
         if (boxed) {
           copy_box(stage.rows + half * sizeof(stage.rows) / 2, down ? params.h_map : params.x_map,
-                   col, first_row + half * kTileRows / 2, 0, full, cache_policy(false));
+                   col, first_row + half * kTileRows / 2, 0, full, cache_policy(Evict::normal));
         }
       }
       if (!boxed) rows.load_codes(stage);

@@ -94,14 +94,15 @@ struct NarrowTile {
   }
 
   __device__ __forceinline__ void store_partials(const Buffers& buffers, const Item& item,
-                                                 int first_output) const {
+                                                 int first_output, std::uint64_t policy) const {
     std::uint16_t* target = buffers.partials + first_output + warp * kPartialRun + quad_index() * 4;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i / 2 % 2 != 0 || row(i) >= item.rows) continue;
-      *reinterpret_cast<uint2*>(target +
-                                std::int64_t{item.first_row + row(i)} * buffers.partial_stride) =
-          make_uint2(pack_bf16(sums[0][i], sums[1][i]), pack_bf16(sums[0][i + 2], sums[1][i + 2]));
+      store(
+          target + std::int64_t{item.first_row + row(i)} * buffers.partial_stride,
+          make_uint2(pack_bf16(sums[0][i], sums[1][i]), pack_bf16(sums[0][i + 2], sums[1][i + 2])),
+          policy);
     }
   }
 

@@ -86,11 +86,11 @@ struct Params {
 
 /// How the GEMMs are cut into items, and in what order those are handed out.
 struct Schedule {
-  int gate_up_items;  ///< For each row tile.
-  int down_items;     ///< For each row tile.
-  int down_span;      ///< The output tiles in one down item.
-  int panel_tiles;    ///< At most this many row tiles of an expert take each weight tile together.
-  int down_lag;       ///< Down runs this many row tiles behind gate/up; at least panel_tiles.
+  int gate_up_items;   ///< For each row tile.
+  int down_items;      ///< For each row tile.
+  int down_span;       ///< The output tiles in one down item.
+  int panel_tiles;     ///< At most this many row tiles of an expert take each weight tile together.
+  bool keep_partials;  ///< Whether they can stay in L2 until they are combined.
 };
 
 /// A weight matrix, as the GEMM kernel reads it.

@@ -20,6 +20,9 @@ constexpr std::int64_t kChunkBytes = std::int64_t{11} << 28U;
 constexpr int kPanelTiles = 16;
 constexpr int kMinItemSteps = 8;
 
+/// On an H100, with 50 MB of L2, keeping 34 MB of partial results gained 1% and 59 MB lost 2%.
+constexpr std::int64_t kKeptPartialBytes = 40'000'000;
+
 int steps(int cols) { return core::ceil_div(cols, kStepCols); }
 
 /// The items of one row tile.
@@ -117,7 +120,8 @@ Operand make_operand(const core::Matrix& matrix, int experts) {
           matrix, steps(matrix.cols), has_channel_scales(matrix), has_output_terms(matrix)};
 }
 
-Schedule make_schedule(const core::Layer& layer, int sms) {
+Schedule make_schedule(const core::Layer& layer, std::int64_t slots) {
+  const std::int64_t local_slots = slots * layer.experts() / layer.subset.total;
   const int down_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   // An item holds one tile's output terms. Without them, short tiles share an item, so that
   // scheduling the next one hides behind it.
@@ -127,8 +131,7 @@ Schedule make_schedule(const core::Layer& layer, int sms) {
           .down_items = core::ceil_div(down_tiles, span),
           .down_span = span,
           .panel_tiles = kPanelTiles,
-          // A wave and a quarter of items later, gate/up has finished the panel.
-          .down_lag = kPanelTiles + core::ceil_div(sms * 5 / 4, gate_up_items(layer))};
+          .keep_partials = local_slots * layer.hidden() * 2 <= kKeptPartialBytes};
 }
 
 /// Whether the caller's x is already what the GEMM reads.
@@ -173,7 +176,7 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
   const Buffers buffers = carve(arena, layer, batch.tokens, batch.top_k);
   GemmParams params{
       {layer, batch, buffers},
-      make_schedule(layer, queue.sms()),
+      make_schedule(layer, batch.slots()),
       {make_operand(layer.gate, layer.experts()), make_operand(layer.up, layer.experts()),
        make_operand(layer.down, layer.experts())},
       buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},

@@ -1,8 +1,8 @@
 // The scheduler warp claims work and describes it; the publisher announces finished gate/up items.
 //
-// Items are claimed from one atomic counter, in an order in which a down item comes after all the
-// gate/up items that it reads. So a block only ever waits for work that a running block has
-// claimed, and the kernel needs no promise that its blocks are resident together.
+// Items are claimed from one atomic counter, all of gate/up before any of down. So a block only
+// ever waits for work that a running block has claimed, and the kernel needs no promise that its
+// blocks are resident together.
 #pragma once
 
 #include <cuda/atomic>
@@ -16,22 +16,9 @@ struct Ticket {
   int index;  ///< Among the items of its phase.
 };
 
-/// Row tile t's gate/up items are followed by the down items of row tile t - down_lag. Mixing the
-/// two keeps the tensor cores busy with the one while the other waits on memory.
 __device__ __forceinline__ Ticket read_ticket(const Schedule& schedule, int tiles, int ticket) {
-  const int lag = min(schedule.down_lag, tiles);
-  const int pair_items = schedule.gate_up_items + schedule.down_items;
-  const int past_lead = ticket - lag * schedule.gate_up_items;
-  if (past_lead < 0) return {Phase::gate_up, ticket};
-  if (past_lead < (tiles - lag) * pair_items) {
-    const int tile = past_lead / pair_items;
-    const int item = past_lead % pair_items;
-    if (item < schedule.gate_up_items) {
-      return {Phase::gate_up, (tile + lag) * schedule.gate_up_items + item};
-    }
-    return {Phase::down, tile * schedule.down_items + item - schedule.gate_up_items};
-  }
   const int index = ticket - tiles * schedule.gate_up_items;
+  if (index < 0) return {Phase::gate_up, ticket};
   return {index < tiles * schedule.down_items ? Phase::down : Phase::stop, index};
 }
 

@@ -40,12 +40,11 @@ struct WideTile {
       finish_multiplies();
       pin(products);
       if (half == 1) release();
-      float own[2] = {row_scale[0], row_scale[1]};
-      // Tying the scales to a product keeps ptxas from scaling between the wgmmas, which stalls
+      // Tying the scales to a product keeps ptxas from scaling between the wgmmas, where it stalls
       // them.
-      for (float& value : own)
-        value = __uint_as_float(__float_as_uint(value) |
-                                (__float_as_uint(products[0]) & opaque_zero()));
+      const unsigned tie = __float_as_uint(products[0]) & opaque_zero();
+      const float own[2] = {__uint_as_float(__float_as_uint(row_scale[0]) | tie),
+                            __uint_as_float(__float_as_uint(row_scale[1]) | tie)};
       const float2 weight =
           half == 0 ? make_float2(weights.x, weights.y) : make_float2(weights.z, weights.w);
       const float scales[4] = {weight.x * own[0], weight.x * own[1], weight.y * own[0],
@@ -93,7 +92,7 @@ struct WideTile {
   }
 
   __device__ __forceinline__ void store_partials(const Buffers& buffers, const Item& item,
-                                                 int first_output) const {
+                                                 int first_output, std::uint64_t policy) const {
 #pragma unroll
     for (int first = 0; first < 4; first += 2) {  // The lane's two rows.
       if (row(first) >= item.rows) continue;
@@ -102,9 +101,10 @@ struct WideTile {
 #pragma unroll
       for (int run = 0; run < kTileOutputs / kPartialRun; ++run) {
         const float* values = &sums[run / 4][run % 4 * 16 + first];
-        __stcs(reinterpret_cast<uint4*>(target + run * kPartialRun),
-               make_uint4(pack_bf16(values[0], values[4]), pack_bf16(values[8], values[12]),
-                          pack_bf16(values[1], values[5]), pack_bf16(values[9], values[13])));
+        store(reinterpret_cast<uint4*>(target + run * kPartialRun),
+              make_uint4(pack_bf16(values[0], values[4]), pack_bf16(values[8], values[12]),
+                         pack_bf16(values[1], values[5]), pack_bf16(values[9], values[13])),
+              policy);
       }
     }
   }

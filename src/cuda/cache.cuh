@@ -1,0 +1,33 @@
+// Telling L2 what to keep.
+#pragma once
+
+#include <cstdint>
+
+namespace octomoe::cuda {
+
+/// How soon a line should make room for others.
+enum class Evict : std::uint8_t { first, normal, last };
+
+__device__ __forceinline__ std::uint64_t cache_policy(Evict evict) {
+  std::uint64_t policy;
+  if (evict == Evict::first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else if (evict == Evict::last) {
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ __forceinline__ void store(void* target, uint4 bits, std::uint64_t policy) {
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target),
+               "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(policy));
+}
+
+__device__ __forceinline__ void store(void* target, uint2 bits, std::uint64_t policy) {
+  asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(target), "r"(bits.x),
+               "r"(bits.y), "l"(policy));
+}
+
+}  // namespace octomoe::cuda
