@@ -155,7 +155,7 @@ class Fp8Words {
         reinterpret_cast<const StagedScale*>(stage + kCodeBytes)[lane_index()];
     const std::uint32_t bits = staged.word >> staged.shift;
     const bool e8m0 = scale_bytes_ == 1;
-    const std::uint32_t moved = bits << (e8m0 ? 23 : 32 - 8 * scale_bytes_);
+    const std::uint32_t moved = bits << (32 - 8 * scale_bytes_) >> (e8m0 ? 1 : 0);
     const float half = core::fp16_to_float(static_cast<std::uint16_t>(bits));
     const float value = __uint_as_float(max(moved, e8m0 ? __float_as_uint(0x1p-127F) : 0U));
     return scales_.dtype == DType::fp16 ? half : value;
