@@ -51,6 +51,10 @@ struct ExpertActivation {
   float output_limit;
   float up_limit;
 
+  [[nodiscard]] OCTOMOE_INLINE bool is_plain_swiglu() const {
+    return kind == ActivationKind::silu && gated && alpha == 1 && beta == 0 && up_limit == INFINITY;
+  }
+
   /// The factor that the gate gives, which is the whole result when ungated.
   template <class Real>
   [[nodiscard]] OCTOMOE_INLINE Real gate(Real g) const {

@@ -1,5 +1,6 @@
 #include "cuda/runtime.h"
 
+#include <array>
 #include <limits>
 
 #include "core/checks/argument.h"
@@ -67,9 +68,11 @@ void Queue::launch(const void* kernel, Shape shape, const void* params, bool ear
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
         "reserving shared memory");
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = early ? 1 : 0;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim.x = static_cast<unsigned>(blocks(shape.blocks));
   config.gridDim.y = config.gridDim.z = 1;
@@ -77,8 +80,8 @@ void Queue::launch(const void* kernel, Shape shape, const void* params, bool ear
   config.blockDim.y = config.blockDim.z = 1;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream_;
-  config.attrs = &overlap;
-  config.numAttrs = early ? 1 : 0;
+  config.attrs = attributes.data();
+  config.numAttrs = shape.cluster_blocks > 1 ? 2 : 1;
   void* argument = const_cast<void*>(params);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
 }

@@ -38,6 +38,7 @@ class Queue {
     std::int64_t blocks;
     int threads;
     std::size_t shared_bytes = 0;
+    int cluster_blocks = 1;
   };
 
   /// Launches `kernel`, which may start while its predecessor in the stream still runs: see

@@ -25,9 +25,11 @@ def test_variant(backend, name, tokens):
     assert_right(VARIANTS[name](backend, tokens=tokens))
 
 
-def test_every_row_count_of_an_expert(backend):
+# The busiest expert raises the mean, which decides whether GPU blocks work in pairs.
+@pytest.mark.parametrize("busiest", [1153, 2305])
+def test_every_row_count_of_an_expert(backend, busiest):
     counts = torch.tensor(
-        [*range(10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 127, 128, 129, 1153]
+        [*range(10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 127, 128, 129, busiest]
     )
     ids = torch.repeat_interleave(counts)
     case = make_case(backend, tokens=len(ids), experts=len(counts), top_k=1)

@@ -105,11 +105,14 @@ def strided_inputs(backend, tokens):
     return case
 
 
-@variant
-def max_sms(backend, tokens):
-    case = make_case(backend, tokens=tokens, hidden=1024)
-    case.change_experts(max_sms=3)
+def _on_few_sms(backend, tokens, *, max_sms):
+    case = make_case(backend, tokens=tokens, hidden=1280, intermediate=384)
+    case.change_experts(max_sms=max_sms)
     return case
+
+
+for _sms in (1, 3):
+    VARIANTS[f"max_sms_{_sms}"] = partial(_on_few_sms, max_sms=_sms)
 
 
 def _prequantized(backend, tokens, *, per, hidden=384, **description):

@@ -91,11 +91,20 @@ __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& sh
   apply_terms(params, item, tile);
   if (item.phase == Phase::down) {
     tile.store_partials(params.buffers, item, first_output,
-                        cache_policy(params.schedule.keep_partials ? Evict::last : Evict::first));
+                        cache_policy(params.schedule.keep_rows ? Evict::last : Evict::first));
+    return;
+  }
+  const core::ExpertActivation activation = item.activation;
+  if (activation.is_plain_swiglu()) {
+    // In one run of code, the arithmetic hides behind the special-function instructions.
+#pragma unroll
+    for (int i = 0; i < Tile::kCount; ++i) {
+      tile.sums[0][i] = core::times_sigmoid(tile.sums[0][i], tile.sums[0][i]) * tile.sums[1][i];
+    }
+    tile.store_activations(params.buffers.h, shared, item, first_output / kStepCols);
     return;
   }
   // Ungated, the second half is another block of features, and takes a second turn.
-  const core::ExpertActivation activation = item.activation;
   const int end = min(first_output + (activation.gated ? kHalfOutputs : kTileOutputs),
                       params.layer.intermediate());
 #pragma unroll 1

@@ -7,6 +7,9 @@
 // down. Sums move to FP32 every 128 columns, where the scales change. The tile's form follows from
 // its own row count, so an expert's remainder costs little.
 //
+// When experts fill several row tiles, blocks work in clusters of two that share their weights:
+// see placement.h.
+//
 // warp 0       claims and describes items    scheduler.cuh
 // warp 1       publishes finished items      scheduler.cuh
 // warps 2-3    load                          loader.cuh
@@ -79,6 +82,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     asm volatile("prefetch.tensormap [%0];" ::"l"(&params.operands[lane_index()].map) : "memory");
   }
   __syncthreads();
+  if (params.schedule.cluster_blocks == 2) sync_cluster();  // Both blocks' barriers exist.
   take_turn();
 
   if (warp < 4) {
@@ -93,13 +97,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
     multiply_items(params, shared, warp - 4);
+    // Neither block leaves while the other may still address it.
+    if (params.schedule.cluster_blocks == 2) sync_cluster();
   }
 }
 
 }  // namespace
 
 void gemm(const Queue& queue, const GemmParams& params) {
-  queue.launch(gemm_kernel, {queue.sms(), kThreads, sizeof(Shared)}, params);
+  const int cluster = params.schedule.cluster_blocks;
+  queue.launch(gemm_kernel, {queue.sms() / cluster * cluster, kThreads, sizeof(Shared), cluster},
+               params);
 }
 
 }  // namespace octomoe::cuda::sm90

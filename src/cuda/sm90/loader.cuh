@@ -8,6 +8,7 @@
 // These warps share their issue slots with the math warps, so each instruction here counts.
 #pragma once
 
+#include "cuda/sm90/cluster.cuh"
 #include "cuda/sm90/shared.cuh"
 
 namespace octomoe::cuda::sm90 {
@@ -39,14 +40,14 @@ class RowLoader {
     }
   }
 
-  __device__ __forceinline__ void load_codes(Stage& stage) const {
+  __device__ __forceinline__ void load_codes(Stage& stage, std::uint64_t policy) const {
     const std::uint32_t target = shared_address(stage.rows) + first_row() * kStepCols +
                                  (thread_ % kRowLanes ^ first_row()) * 16;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int done = i * kRowsAtOnce;
       if ((done == 16 || done % 32 == 0) && done != 0 && done >= rows_) break;
-      copy_16(target + done * kStepCols, codes_ + std::uint64_t{sources_[i]} * stride_);
+      copy_16(target + done * kStepCols, codes_ + std::uint64_t{sources_[i]} * stride_, policy);
     }
   }
 
@@ -81,6 +82,8 @@ class RowLoader {
 /// `half` is which of the loader warps this is.
 __device__ __forceinline__ void load_items(const GemmParams& params, Shared& shared, int half) {
   Ring<kStages> stages;
+  Ring<kStages> shared_stages;
+  const bool multicasts = half == cluster_rank();
   for (Ring<kItems> items;; items.advance()) {
     shared.item_ready[items.index()].wait(items.filled());
     const Item& item = shared.items[items.index()];
@@ -91,6 +94,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     RowLoader rows(down ? params.buffers.h : params.buffers.x, item, half * kWarp + lane_index());
     const bool boxed = has_sorted_rows(params, phase) && uniform(item.rows) > kMaxNarrowRows;
     const CUtensorMap& map = half_operand(params, phase, half).map;
+    const bool weights_shared = uniform(item.weights_shared);
     const int cols = uniform(item.steps) * kStepCols;
     const int expert = uniform(item.expert);
     const int first_row = uniform(item.first_row);
@@ -99,26 +103,42 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     int output = half_row(is_paired(params, phase), uniform(item.first_output), half);
     int left = uniform(item.output_tiles * item.steps);
     const int want_at = half == 0 ? min(left, kLookaheadSteps) : 0;
+    const std::uint64_t row_policy =
+        cache_policy(params.schedule.keep_rows ? Evict::last : Evict::normal);
     if (boxed) fence_global_for_tma();  // Other blocks wrote the rows with ordinary stores.
     stages.count = uniform(stages.count);
+    shared_stages.count = uniform(shared_stages.count);
 
 #pragma unroll 1
     for (int col = 0; left > 0; --left, stages.advance()) {
       Stage& stage = shared.stages[stages.index()];
       Barrier& full = shared.stage_full[stages.index()];
+      Barrier& peer_empty = shared.peer_empty[shared_stages.index()];
       if (left == want_at && elect_one()) shared.item_wanted.arrive();
       shared.stage_empty[stages.index()].wait(stages.emptied());
       if (elect_one()) {
         full.arrive_expecting(sizeof(stage.weights[0]) + (boxed ? sizeof(stage.rows) / 2 : 0));
-        copy_box(stage.weights[half], map, col, output, expert, full, policy);
+        if (!weights_shared) {
+          copy_box(stage.weights[half], map, col, output, expert, full, policy);
+        } else if (!multicasts) {
+          arrive_at_peer(peer_empty);
+        }
         if (boxed) {
           copy_box(stage.rows + half * sizeof(stage.rows) / 2, down ? params.h_map : params.x_map,
-                   col, first_row + half * kTileRows / 2, 0, full, cache_policy(Evict::normal));
+                   col, first_row + half * kTileRows / 2, 0, full, row_policy);
         }
       }
-      if (!boxed) rows.load_codes(stage);
+      if (!boxed) rows.load_codes(stage, row_policy);
       rows.load_scales(shared.row_scales[stages.index()]);
       full.arrive_after_copies();
+      if (weights_shared) {
+        if (multicasts) {
+          peer_empty.wait(shared_stages.filled());
+          if (elect_one())
+            multicast_box(stage.weights[half], map, col, output, expert, full, policy);
+        }
+        shared_stages.advance();
+      }
       col += kStepCols;
       rows.advance(1);
       if (col == cols) {

@@ -89,8 +89,8 @@ struct Schedule {
   int gate_up_items;   ///< For each row tile.
   int down_items;      ///< For each row tile.
   int down_span;       ///< The output tiles in one down item.
-  int panel_tiles;     ///< At most this many row tiles of an expert take each weight tile together.
-  bool keep_partials;  ///< Whether they can stay in L2 until they are combined.
+  int cluster_blocks;  ///< 1, or 2 to share the loads of weights.
+  bool keep_rows;      ///< Whether x, h and the partial results are few enough to stay in L2.
 };
 
 /// A weight matrix, as the GEMM kernel reads it.

@@ -16,8 +16,7 @@ namespace {
 /// A chunk's rows and partial results take at most this much of the workspace.
 constexpr std::int64_t kChunkBytes = std::int64_t{11} << 28U;
 
-/// Both were the fastest powers of two on an H100.
-constexpr int kPanelTiles = 16;
+/// The fastest power of two on an H100.
 constexpr int kMinItemSteps = 8;
 
 /// On an H100, with 50 MB of L2, keeping 34 MB of partial results gained 1% and 59 MB lost 2%.
@@ -30,11 +29,18 @@ int gate_up_items(const core::Layer& layer) {
   return core::ceil_div(layer.intermediate(), layer.activation.gated ? kHalfOutputs : kTileOutputs);
 }
 
+/// Whether many experts will have more than one row tile. The limit is then no longer memory but
+/// the link between L2's two halves, which weights cross twice as often if two blocks each load
+/// them.
+bool fills_tiles(const core::Layer& layer, std::int64_t slots) {
+  return slots >= layer.subset.total * (kTileRows - 16);
+}
+
 /// Whether to write a copy of each token for each of its slots, so that TMA can load the rows.
-/// On an H100 a gathered stage takes about a sixth longer. That outweighs the copy when the tensor
-/// cores are the limit and each row is loaded for many items.
+/// On an H100 a gathered wide stage takes a quarter longer, which outweighs the copy when each row
+/// is loaded for many items.
 bool sorts_x(const core::Layer& layer, std::int64_t slots) {
-  return slots >= layer.subset.total * 3 * kTileRows && gate_up_items(layer) >= 8;
+  return fills_tiles(layer, slots) && gate_up_items(layer) >= 8;
 }
 
 Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_k) {
@@ -75,7 +81,8 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
 /// Describes bytes of shape `sizes` (columns, rows, matrices), to be read in boxes of one step of
 /// `box_rows` rows. What lies past an edge reads as zero.
 CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> sizes,
-                       std::array<std::int64_t, 2> strides_bytes, cuuint32_t box_rows) {
+                       std::array<std::int64_t, 2> strides_bytes, cuuint32_t box_rows,
+                       CUtensorMapL2promotion promotion) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -91,8 +98,8 @@ CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> siz
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::uint8_t*>(data),
              unsigned_sizes.data(), strides.data(), box.data(), element_strides.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError(core::join("CUDA failed while describing a tensor to TMA: error ",
                                  static_cast<int>(status), "."));
@@ -102,7 +109,7 @@ CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> siz
 
 CUtensorMap row_map(const Fp8Rows& rows, int count) {
   return tensor_map(rows.codes, {rows.stride, count, 1}, {rows.stride, rows.stride * count},
-                    kTileRows / 2);
+                    kTileRows / 2, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 bool has_channel_scales(const core::Matrix& matrix) {
@@ -114,24 +121,29 @@ bool has_output_terms(const core::Matrix& matrix) {
   return has_channel_scales(matrix) || matrix.bias;
 }
 
-Operand make_operand(const core::Matrix& matrix, int experts) {
-  return {tensor_map(matrix.data, {matrix.cols, matrix.rows, experts},
-                     {matrix.row_stride_bytes, matrix.expert_stride_bytes}, kHalfOutputs),
-          matrix, steps(matrix.cols), has_channel_scales(matrix), has_output_terms(matrix)};
+/// Weights that `stream` from memory, once, come 1 to 4% faster in pieces of two steps.
+Operand make_operand(const core::Matrix& matrix, int experts, bool stream) {
+  return {
+      tensor_map(matrix.data, {matrix.cols, matrix.rows, experts},
+                 {matrix.row_stride_bytes, matrix.expert_stride_bytes}, kHalfOutputs,
+                 stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+      matrix, steps(matrix.cols), has_channel_scales(matrix), has_output_terms(matrix)};
 }
 
-Schedule make_schedule(const core::Layer& layer, std::int64_t slots) {
+Schedule make_schedule(const core::Layer& layer, std::int64_t slots, int sms) {
   const std::int64_t local_slots = slots * layer.experts() / layer.subset.total;
   const int down_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   // An item holds one tile's output terms. Without them, short tiles share an item, so that
   // scheduling the next one hides behind it.
   const int span =
-      has_output_terms(layer.down) ? 1 : core::ceil_div(kMinItemSteps, steps(layer.intermediate()));
+      has_output_terms(layer.down)
+          ? 1
+          : std::min(down_tiles, core::ceil_div(kMinItemSteps, steps(layer.intermediate())));
   return {.gate_up_items = gate_up_items(layer),
           .down_items = core::ceil_div(down_tiles, span),
           .down_span = span,
-          .panel_tiles = kPanelTiles,
-          .keep_partials = local_slots * layer.hidden() * 2 <= kKeptPartialBytes};
+          .cluster_blocks = sms > 1 && fills_tiles(layer, slots) ? 2 : 1,
+          .keep_rows = local_slots * layer.hidden() * 2 <= kKeptPartialBytes};
 }
 
 /// Whether the caller's x is already what the GEMM reads.
@@ -174,13 +186,14 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          std::byte* workspace) {
   core::Arena arena(workspace);
   const Buffers buffers = carve(arena, layer, batch.tokens, batch.top_k);
-  GemmParams params{
-      {layer, batch, buffers},
-      make_schedule(layer, batch.slots()),
-      {make_operand(layer.gate, layer.experts()), make_operand(layer.up, layer.experts()),
-       make_operand(layer.down, layer.experts())},
-      buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},
-      row_map(buffers.h, batch.slots())};
+  const auto operand = [&](const core::Matrix& matrix) {
+    return make_operand(matrix, layer.experts(), !fills_tiles(layer, batch.slots()));
+  };
+  GemmParams params{{layer, batch, buffers},
+                    make_schedule(layer, batch.slots(), queue.sms()),
+                    {operand(layer.gate), operand(layer.up), operand(layer.down)},
+                    buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},
+                    row_map(buffers.h, batch.slots())};
   const core::Rows& x = batch.x;
   const bool ready = !buffers.x_is_sorted && is_ready(x, layer.hidden());
   if (ready) {

@@ -7,57 +7,79 @@
 
 #include <cuda/atomic>
 
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/placement.h"
 #include "cuda/sm90/shared.cuh"
 
 namespace octomoe::cuda::sm90 {
 
-struct Ticket {
-  Phase phase;
-  int index;  ///< Among the items of its phase.
-};
-
-__device__ __forceinline__ Ticket read_ticket(const Schedule& schedule, int tiles, int ticket) {
-  const int index = ticket - tiles * schedule.gate_up_items;
-  if (index < 0) return {Phase::gate_up, ticket};
-  return {index < tiles * schedule.down_items ? Phase::down : Phase::stop, index};
-}
-
-/// Fills in the item's header. Within a panel of one expert's row tiles, neighbouring tickets take
-/// the same weights, so that all but one of them find those in L2.
-__device__ __forceinline__ void place_item(const GemmParams& params, Ticket ticket, Item& item) {
+/// Fills in the item's header, and returns false if the ticket is void.
+__device__ __forceinline__ bool place_item(const GemmParams& params, int tiles, int ticket,
+                                           Item& item) {
   const Schedule& schedule = params.schedule;
   const core::Layer& layer = params.layer;
-  const bool down = ticket.phase == Phase::down;
-  const int tile_items = down ? schedule.down_items : schedule.gate_up_items;
-  const int near_tile = ticket.index / tile_items;
-  const TileOwner owner = params.buffers.tiles[near_tile];
+  const int gate_up_tickets =
+      tiles * tickets_per_tile(schedule.gate_up_items, schedule.cluster_blocks);
+  const bool down = ticket >= gate_up_tickets;
+  if (down) ticket -= gate_up_tickets;
+  const int columns = down ? schedule.down_items : schedule.gate_up_items;
+  const int tile_tickets = tickets_per_tile(columns, schedule.cluster_blocks);
+  if (ticket >= tiles * tile_tickets) {
+    item.phase = Phase::stop;
+    return true;
+  }
+  const TileOwner owner = params.buffers.tiles[ticket / tile_tickets];
   const int expert_tiles = core::ceil_div(owner.rows, kTileRows);
-  // Equal panels, so that a remainder does not read all the weights again for itself.
-  const int full_panel =
-      core::ceil_div(expert_tiles, core::ceil_div(expert_tiles, schedule.panel_tiles));
-  const int panel = (near_tile - owner.first_tile) / full_panel * full_panel;
-  const int panel_tiles = min(full_panel, expert_tiles - panel);
-  const int in_panel = ticket.index - (owner.first_tile + panel) * tile_items;
-  const int tile = panel + in_panel % panel_tiles;
-  const int column = in_panel / panel_tiles;
+  const Placement at = place(ticket - owner.first_tile * tile_tickets, expert_tiles, columns,
+                             schedule.cluster_blocks, cluster_rank());
 
+  item.phase = down ? Phase::down : Phase::gate_up;
   item.expert = owner.expert;
-  item.row_tile = owner.first_tile + tile;
-  item.first_row = owner.first_row + tile * kTileRows;
-  item.rows = min(kTileRows, owner.rows - tile * kTileRows);
-  item.weights_read_once = expert_tiles == 1;
+  item.row_tile = owner.first_tile + at.tile;
+  item.first_row = owner.first_row + at.tile * kTileRows;
+  item.rows = min(kTileRows, owner.rows - at.tile * kTileRows);
+  item.weights_read_once = expert_tiles <= schedule.cluster_blocks;
+  item.weights_shared = at.shared;
   if (down) {
-    item.first_output = column * schedule.down_span * kTileOutputs;
-    item.output_tiles =
-        min(schedule.down_span, core::ceil_div(layer.hidden() - item.first_output, kTileOutputs));
+    const int all_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
+    int first_tile = at.column * schedule.down_span;
+    if (at.lone) first_tile = min(first_tile, all_tiles - schedule.down_span);  // For equal steps.
+    item.first_output = first_tile * kTileOutputs;
+    item.output_tiles = min(schedule.down_span, all_tiles - first_tile);
     item.steps = params.operands[2].steps;
     item.has_output_terms = params.operands[2].output_terms;
+    item.awaited_items =
+        at.lone ? core::round_up(schedule.gate_up_items, 2) : schedule.gate_up_items;
   } else {
-    item.first_output = column * (layer.activation.gated ? kHalfOutputs : kTileOutputs);
+    item.first_output = at.column * (layer.activation.gated ? kHalfOutputs : kTileOutputs);
     item.output_tiles = 1;
     item.steps = params.operands[0].steps;
     item.has_output_terms = params.operands[0].output_terms || params.operands[1].output_terms;
     item.activation = layer.activation.of(owner.expert);
+  }
+  return at.column < columns;
+}
+
+/// A cluster's first block claims each ticket, and passes it on. One thread calls this.
+__device__ __forceinline__ void claim_item(const GemmParams& params, Shared& shared,
+                                           Ring<kTickets> ring, Item& item) {
+  Counters& counters = *params.buffers.counters;
+  const int tiles = counters.tiles;
+  const bool leads = cluster_rank() == 0;
+  Barrier& sent = shared.ticket_sent[ring.index()];
+  if (!leads) {
+    sent.arrive_expecting(sizeof(int));
+    sent.wait_long(ring.filled());
+  }
+  int ticket = 0;
+  do {
+    ticket = leads ? atomicAdd(&counters.next_ticket, 1) : shared.tickets[ring.index()];
+  } while (!place_item(params, tiles, ticket, item));
+  if (!leads) {
+    arrive_at_peer(shared.ticket_read[ring.index()]);
+  } else if (params.schedule.cluster_blocks == 2) {
+    shared.ticket_read[ring.index()].wait_long(ring.emptied());
+    send_to_peer(shared.tickets[ring.index()], ticket, sent);
   }
 }
 
@@ -158,20 +180,13 @@ __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared&
     shared.item_free[ring.index()].wait_long(ring.emptied());
     // Claiming no earlier than needed leaves the last items to whichever blocks are free.
     shared.item_wanted.wait_long((ring.count + 1) % 2);
-    if (lane_index() == 0) {
-      Counters& counters = *params.buffers.counters;
-      const int tiles = counters.tiles;
-      const Ticket ticket =
-          read_ticket(params.schedule, tiles, atomicAdd(&counters.next_ticket, 1));
-      item.phase = ticket.phase;
-      if (ticket.phase != Phase::stop) place_item(params, ticket, item);
-    }
+    if (lane_index() == 0) claim_item(params, shared, {ring.count}, item);
     __syncwarp();
     const Phase phase = item.phase;
     if (phase != Phase::stop) describe_item(params, item);
     if (phase == Phase::down && lane_index() == 0) {
       const auto done = gate_up_done(params, item.row_tile);
-      while (done.load(::cuda::memory_order_acquire) != params.schedule.gate_up_items) {
+      while (done.load(::cuda::memory_order_acquire) != item.awaited_items) {
       }
     }
     shared.item_ready[ring.index()].arrive();

@@ -12,6 +12,8 @@ namespace octomoe::cuda::sm90 {
 
 inline constexpr int kStages = 4;
 inline constexpr int kItems = 3;  ///< One being multiplied, one loaded and one scheduled.
+inline constexpr int kTickets =
+    2;  ///< How far a cluster's first block may claim ahead of its second.
 
 inline constexpr int kGroupThreads = 128;  ///< A warpgroup.
 inline constexpr int kMathWarps = 8;
@@ -36,8 +38,10 @@ struct alignas(16) Item {
   int rows;
   int first_output;  ///< The first weight row.
   int output_tiles;
-  int steps;  ///< Of each output tile.
+  int steps;          ///< Of each output tile.
+  int awaited_items;  ///< For down: the gate/up items of its row tile.
   bool has_output_terms;
+  bool weights_shared;  ///< With the cluster's other block.
   bool weights_read_once;
   core::ExpertActivation activation;
 };
@@ -54,6 +58,7 @@ struct Shared {
   /// The padding spreads a fragment's columns over the banks.
   float transposed[kTransposeRows][kHalfOutputs + 4];
   Item items[kItems];
+  int tickets[kTickets];  ///< From the cluster's first block.
 
   Barrier stage_full[kStages];   ///< The stage and its row scales have landed.
   Barrier stage_empty[kStages];  ///< Every math warp has read them.
@@ -61,18 +66,27 @@ struct Shared {
   Barrier item_done[kItems];     ///< Every math warp has stored its results.
   Barrier item_free[kItems];     ///< Nobody reads the item any more.
   Barrier item_wanted;           ///< The loader is near the end of its item.
+  Barrier ticket_sent[kTickets];
+  Barrier ticket_read[kTickets];
+  Barrier peer_empty[kStages];  ///< The other block is ready for a stage of shared weights.
 
   __device__ void init_barriers() {
     for (int i = 0; i < kStages; ++i) {
       stage_full[i].init(kLoaderThreads + 2);
       stage_empty[i].init(kMathWarps);
+      peer_empty[i].init(1);
     }
     for (int i = 0; i < kItems; ++i) {
       item_ready[i].init(kWarp);
       item_done[i].init(kMathWarps);
       item_free[i].init(1);
     }
+    for (int i = 0; i < kTickets; ++i) {
+      ticket_sent[i].init(1);
+      ticket_read[i].init(1);
+    }
     item_wanted.init(1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
   }
 };
