@@ -2,11 +2,12 @@
 
 import json
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from octomoe.bench import shapes
+from octomoe.bench import data, shapes
 from octomoe.cli import main
 
 SMALL = ["--experts", "8", "--top-k", "2", "--hidden", "256", "--intermediate", "256"]
@@ -54,6 +55,8 @@ def test_bench_prints_a_table_and_writes_version_1(octomoe, tmp_path, device):
     assert set(cell) == {
         "shape",
         "tokens",
+        "routing",
+        "from_logits",
         "precision",
         "touched_bytes",
         "operations",
@@ -67,6 +70,45 @@ def test_bench_prints_a_table_and_writes_version_1(octomoe, tmp_path, device):
     for timing in (cell["ours"], *cell["peers"]):
         assert timing["us"] > 0
         assert 0 < timing["error"] < 0.08  # The peers compute the same layer.
+
+
+def test_bench_from_logits_with_skew(octomoe, device):
+    status, output = octomoe(
+        "bench",
+        *SMALL,
+        "--tokens",
+        "40",
+        "--device",
+        device,
+        "--routing",
+        "zipf",
+        "--from-logits",
+        "--json",
+    )
+    assert status == 0
+    (cell,) = json.loads(output.out)["cells"]
+    assert (cell["routing"], cell["from_logits"]) == ("zipf", True)
+    assert all(0 < timing["error"] < 0.08 for timing in (cell["ours"], *cell["peers"]))
+
+
+def test_bench_draws_a_plot(octomoe, tmp_path):
+    pytest.importorskip("matplotlib")
+    status, _ = octomoe("bench", *SMALL, "--tokens", "4,1", "--device", "cpu", "--plot", "r.svg")
+    assert status == 0
+    labels = {element.text for element in ElementTree.parse(tmp_path / "r.svg").iter()}
+    assert {"custom", "octomoe", "PyTorch expert_loop", "time / floor"} <= labels
+
+
+@pytest.mark.parametrize(
+    ("routing", "shares"),
+    [("uniform", [1, 1, 1, 1]), ("zipf", [1, 1 / 2, 1 / 3, 1 / 4]), ("hot", [1, 0, 0, 0])],
+)
+def test_every_rank_has_the_same_skew(routing, shares):
+    shape = shapes.Shape("two ranks", 8, 4, 1, 1, 1)
+    ids = data.random_inputs(shape, 40_000, torch.device("cpu"), routing).ids
+    expected = torch.tensor(shares * 2) / sum(shares * 2)
+    # Four standard deviations of the largest share.
+    assert torch.allclose(ids.flatten().bincount(minlength=8) / len(ids), expected, atol=0.01)
 
 
 def test_bench_prints_json(octomoe, tmp_path):
@@ -98,6 +140,9 @@ def test_bench_prints_json(octomoe, tmp_path):
         ([*SMALL, "--local-experts", "9"], "local_experts is 9"),
         ([*SMALL, "--scales", "row"], "scales is 'row'"),
         ([*SMALL, "--precision", "a4"], "precision is 'a4'"),
+        (["--routing", "even"], "routing is 'even'"),
+        (["--plot", "r.txt"], "must end in .png or .svg"),
+        (["--plot", "missing/r.png"], "plot is 'missing/r.png'"),
         (["--output", "missing/r.json"], "its folder is missing"),
     ],
 )

@@ -134,7 +134,7 @@ def test_benchmark_layer(cuda, name):
     experts = data.random_experts(shape, device)
     assert experts.workspace_bytes(2**27, shape.top_k) < 3 << 30
     for tokens in (1, 16, 200, 4096):
-        case = Case(experts, *data.random_inputs(shape, tokens, device))
+        case = Case(experts, *data.random_inputs(shape, tokens, device)[:3])
         case.ids[0, 0] = shape.local_experts - 1
         result = case.run()
         assert_right(case, result)

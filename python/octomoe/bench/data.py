@@ -1,4 +1,4 @@
-"""Gaussian weights and tokens with unit-variance pre-activations, and uniform routing."""
+"""Gaussian weights and tokens with unit-variance pre-activations, and their routing."""
 
 import dataclasses
 from typing import NamedTuple
@@ -12,10 +12,14 @@ from octomoe.bench.shapes import Shape
 _DRAW = 1 << 26
 
 
+ROUTINGS = ("uniform", "zipf", "hot")
+
+
 class Inputs(NamedTuple):
     x: torch.Tensor
     ids: torch.Tensor
     weights: torch.Tensor
+    logits: torch.Tensor  #: Which gave the ids and weights.
 
 
 def random_weight(shape: Shape, rows: int, cols: int, device: torch.device) -> om.Weight:
@@ -60,7 +64,24 @@ def copy_experts(experts: om.Experts, device: torch.device) -> om.Experts:
     return dataclasses.replace(experts, gate_up=gate_up, down=down)
 
 
-def random_inputs(shape: Shape, tokens: int, device: torch.device) -> Inputs:
-    x = torch.randn(tokens, shape.hidden, dtype=torch.bfloat16, device=device)
+def random_logits(shape: Shape, tokens: int, device: torch.device, routing: str) -> torch.Tensor:
+    """Every rank has the same skew, so that skew changes no rank's share of the slots.
+
+    With `"zipf"`, a rank's nth expert is drawn in proportion to 1 / n. With `"hot"`, its first
+    expert gets every token.
+    """
     logits = torch.randn(tokens, shape.experts, device=device)
-    return Inputs(x, *om.Router(shape.top_k)(logits))
+    place = torch.arange(shape.experts, device=device) % shape.local_experts
+    if (
+        routing == "zipf"
+    ):  # The top k of logarithms plus Gumbel noise are a draw without replacement.
+        return -logits.exponential_().log() - place.log1p()
+    return logits + 16 * (place == 0) if routing == "hot" else logits
+
+
+def random_inputs(
+    shape: Shape, tokens: int, device: torch.device, routing: str = "uniform"
+) -> Inputs:
+    x = torch.randn(tokens, shape.hidden, dtype=torch.bfloat16, device=device)
+    logits = random_logits(shape, tokens, device, routing)
+    return Inputs(x, *om.Router(shape.top_k)(logits), logits)

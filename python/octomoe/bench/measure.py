@@ -8,7 +8,7 @@ import torch
 
 import octomoe as om
 from octomoe.bench import data, floor
-from octomoe.bench.peers import Peer, peers_for
+from octomoe.bench.peers import Peer, peers_for, torch_routing
 from octomoe.bench.results import Cell, Timing
 from octomoe.bench.shapes import Shape
 from octomoe.bench.timing import microseconds_per_call
@@ -48,25 +48,41 @@ class LayerBench:
         makers = peers_for(first) if with_peers else {}
         self._peers = {name: list(map(make, sources)) for name, make in makers.items()}
 
-    def measure(self, tokens: int, limits: floor.Floor) -> Cell:
+    def measure(
+        self,
+        tokens: int,
+        limits: floor.Floor,
+        *,
+        routing: str = "uniform",
+        from_logits: bool = False,
+    ) -> Cell:
         shape, device = self._shape, self._device
         torch.manual_seed(tokens)
         batches = [
-            data.random_inputs(shape, tokens, device)
+            data.random_inputs(shape, tokens, device, routing)
             for _ in range(calls_per_replay(tokens, device))
         ]
         # A batch may miss every local expert, and would then prove nothing.
         checked = max(
             batches, key=lambda batch: int((batch.ids[:CHECKED_TOKENS] < shape.local_experts).sum())
         )
-        expected = om.reference(self._on_cpu, *(tensor[:CHECKED_TOKENS] for tensor in checked))
+        expected = om.reference(self._on_cpu, *(tensor[:CHECKED_TOKENS] for tensor in checked[:3]))
+
+        router = om.Router(shape.top_k)
+
+        def call(layer: Peer, batch: data.Inputs) -> torch.Tensor:
+            if not from_logits:
+                return layer(batch.x, batch.ids, batch.weights)
+            if isinstance(layer, om.Experts):
+                return om.moe(batch.x, batch.logits, router, layer)
+            return layer(batch.x, *torch_routing(batch.logits, shape.top_k))
 
         def time(name: str, copies: Sequence[Peer]) -> Timing:
             calls = [
-                functools.partial(copies[i % len(copies)], *batch)
+                functools.partial(call, copies[i % len(copies)], batch)
                 for i, batch in enumerate(batches)
             ]
-            error = relative_error(copies[0](*checked)[:CHECKED_TOKENS], expected)
+            error = relative_error(call(copies[0], checked)[:CHECKED_TOKENS], expected)
             return Timing(name, microseconds_per_call(calls, device), error)
 
         plan = self._copies[0].explain(tokens, shape.top_k)
@@ -75,6 +91,8 @@ class LayerBench:
         return Cell(
             shape=shape,
             tokens=tokens,
+            routing=routing,
+            from_logits=from_logits,
             precision=plan.precision,
             touched_bytes=statistics.fmean(sizes),
             operations=operations,

@@ -25,6 +25,12 @@ def _swiglu(gate_up: torch.Tensor) -> torch.Tensor:
     return functional.silu(gate) * up
 
 
+def torch_routing(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A renormalised softmax is the softmax of the chosen logits."""
+    chosen, ids = logits.topk(top_k)
+    return ids.int(), chosen.softmax(dim=-1)
+
+
 def expert_loop(experts: om.Experts) -> Peer:
     """One pair of BF16 matrix products for each expert in use."""
     gate_up, down = map(_bf16, stacked_weights(experts))

@@ -23,6 +23,8 @@ class Timing:
 class Cell:
     shape: Shape
     tokens: int
+    routing: str
+    from_logits: bool
     precision: str
     touched_bytes: float
     operations: float
@@ -50,10 +52,14 @@ class Results:
         return json.dumps(document, indent=1) + "\n"
 
     def save(self, path: Path) -> None:
-        """Replaces `path` in one step, so that an interruption leaves no half-written file."""
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            draft.write_text(self.to_json(), encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, self.to_json().encode())
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replaces `path` in one step, so that an interruption leaves no half-written file."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -42,10 +42,15 @@ SHAPES = {
         Shape("qwen3-30b", 128, 128, 8, 2048, 768),
         Shape("mixtral-tp2", 8, 8, 2, 4096, 7168, "tensor"),
         Shape("mixtral22-tp2", 8, 8, 2, 6144, 8192, "tensor"),
+        Shape("qwen3-235b-tp4", 128, 128, 8, 4096, 384),
+        Shape("glm4.5-tp4", 160, 160, 8, 5120, 384, "channel"),
+        Shape("kimi-k2-tp8", 384, 384, 8, 7168, 256),
+        Shape("llama4-scout-tp2", 16, 16, 1, 5120, 4096, "channel"),
     )
 }
 
-TOKENS = {"cuda": (1, 4, 16, 64, 256, 1024, 4096, 16384), "cpu": (1, 16, 64, 512, 2048)}
+DEFAULT_SHAPES = {"cuda": tuple(SHAPES)[:5], "cpu": ("qwen3-30b",)}
+DEFAULT_TOKENS = {"cuda": (1, 4, 16, 64, 256, 1024, 4096, 16384), "cpu": (1, 16, 64, 512, 2048)}
 
 
 def named(name: str) -> Shape:

@@ -1,5 +1,6 @@
 """`octomoe bench`: layers against batch sizes, beside the floor and PyTorch."""
 
+import importlib.util
 import os
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from octomoe.bench import machine, shapes
+from octomoe.bench.data import ROUTINGS
 from octomoe.bench.floor import Floor
 from octomoe.bench.measure import LayerBench
 from octomoe.bench.results import Cell, Results
@@ -28,16 +30,24 @@ def bench(
         list[str] | None,
         typer.Option(
             help=f"Repeatable: {', '.join(shapes.SHAPES)}. "
-            "By default all on a GPU, and qwen3-30b on the CPU."
+            "By default the first five on a GPU, and qwen3-30b on the CPU."
         ),
     ] = None,
     tokens: Annotated[str | None, typer.Option(help="Batch sizes, such as 1,16,1024.")] = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    routing: Annotated[
+        str, typer.Option(help="uniform, zipf, or hot (one expert gets every token).")
+    ] = "uniform",
+    from_logits: Annotated[bool, typer.Option("--from-logits", help="Time the top-k too.")] = False,
     peers: Annotated[bool, typer.Option(help="Time PyTorch too.")] = True,
     output: Annotated[Path, typer.Option(dir_okay=False, help="The JSON file to write.")] = Path(
         "octomoe-bench.json"
     ),
+    plot: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="A .png or .svg file to draw the results in."),
+    ] = None,
     as_json: options.Json = False,
     experts: Annotated[int | None, _own("Over all ranks.")] = None,
     local_experts: Annotated[int | None, _own("On this rank; by default all.")] = None,
@@ -61,12 +71,13 @@ def bench(
             shapes.Shape("custom", experts, held, top_k, hidden, intermediate, scales or "block")
         )
     if not layers:
-        layers = (
-            list(shapes.SHAPES.values()) if where.type == "cuda" else [shapes.named("qwen3-30b")]
-        )
-    sizes = shapes.TOKENS[where.type] if tokens is None else _parse_tokens(tokens)
-    if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
-        raise ValueError(f"output is {str(output)!r}, but its folder is missing or not writable.")
+        layers = [shapes.named(name) for name in shapes.DEFAULT_SHAPES[where.type]]
+    sizes = shapes.DEFAULT_TOKENS[where.type] if tokens is None else _parse_tokens(tokens)
+    if routing not in ROUTINGS:
+        raise ValueError(f"routing is {routing!r}, but must be one of {', '.join(ROUTINGS)}.")
+    _check_writable("output", output)
+    if plot is not None:
+        _check_plot(plot)
 
     results = Results(machine.describe(where), [])
     limits = Floor(where)
@@ -83,16 +94,35 @@ def bench(
                 progress.update(task, description=step, refresh=True)
                 if not console.is_terminal:
                     typer.echo(step, err=True)
-                results.cells.append(layer_bench.measure(size, limits))
+                results.cells.append(
+                    layer_bench.measure(size, limits, routing=routing, from_logits=from_logits)
+                )
                 progress.advance(task)
             del layer_bench
 
     results.save(output)
+    if plot is not None:
+        from octomoe.bench.plot import save  # matplotlib is optional.
+
+        save(results, plot)
     if as_json:
         typer.echo(results.to_json(), nl=False)
     else:
         Console(markup=False, width=120).print(_table(results))
         typer.echo(f"Wrote {output}", err=True)
+
+
+def _check_writable(name: str, path: Path) -> None:
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise ValueError(f"{name} is {str(path)!r}, but its folder is missing or not writable.")
+
+
+def _check_plot(path: Path) -> None:
+    _check_writable("plot", path)
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise ValueError(f"plot is {str(path)!r}, but must end in .png or .svg.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("plot needs matplotlib: pip install 'octomoe[plot]'.")
 
 
 def _parse_tokens(text: str) -> tuple[int, ...]:
@@ -105,16 +135,8 @@ def _parse_tokens(text: str) -> tuple[int, ...]:
 def _table(results: Results) -> Table:
     title = ", ".join(f"{key} {value}" for key, value in results.machine.items())
     table = Table("shape", "kernel", title=title, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-    for heading in (
-        "tokens",
-        "us",
-        "floor us",
-        "x floor",
-        "error",
-        "PyTorch us",
-        "its error",
-        "speed-up",
-    ):
+    headings = "tokens, us, floor us, x floor, error, PyTorch us, its error, speed-up"
+    for heading in headings.split(", "):
         table.add_column(heading, justify="right")
     for cell in results.cells:
         table.add_row(*_row(cell))

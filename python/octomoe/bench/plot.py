@@ -1,0 +1,46 @@
+"""A picture of a benchmark: time over the floor against tokens, with a panel for each layer."""
+
+import io
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator, StrMethodFormatter
+
+from octomoe.bench.results import Results, write_whole
+
+
+def draw(results: Results) -> Figure:
+    shapes = list(dict.fromkeys(cell.shape for cell in results.cells))
+    figure = Figure(figsize=(max(6, 2.4 * len(shapes)), 3.3), layout="constrained")
+    panels = figure.subplots(ncols=len(shapes), sharey=True, squeeze=False)[0]
+    for panel, shape in zip(panels, shapes, strict=True):
+        cells = sorted(
+            (cell for cell in results.cells if cell.shape == shape), key=lambda cell: cell.tokens
+        )
+        tokens = [cell.tokens for cell in cells]
+        panel.plot(tokens, [cell.ours.us / cell.floor_us for cell in cells], "o-", label="octomoe")
+        for index, peer in enumerate(cells[0].peers):
+            ratios = [cell.peers[index].us / cell.floor_us for cell in cells]
+            panel.plot(tokens, ratios, ".--", label=f"PyTorch {peer.name}")
+        panel.axhline(1, color="black", linewidth=0.8)
+        panel.set(title=shape.name, xlabel="tokens")
+        panel.set_xscale("log", base=4)
+        panel.set_yscale("log", base=2)
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axis.set_minor_locator(NullLocator())
+        panel.grid(alpha=0.3)
+    panels[0].set_ylabel("time / floor")
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
+    figure.suptitle(str(results.machine["device"]), parse_math=False)
+    return figure
+
+
+def save(results: Results, path: Path) -> None:
+    image = io.BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        draw(results).savefig(image, format=path.suffix[1:], dpi=130)
+    write_whole(path, image.getvalue())
