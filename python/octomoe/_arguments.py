@@ -25,7 +25,7 @@ def instance(call: str, name: str, value: object, kind: type[T]) -> T:
 
 
 def tensor(call: str, name: str, value: object) -> torch.Tensor:
-    return instance(call, name, value, torch.Tensor)
+    return value if isinstance(value, torch.Tensor) else instance(call, name, value, torch.Tensor)
 
 
 def choice(call: str, name: str, value: object, names: Sequence[str]) -> int:
@@ -49,7 +49,7 @@ def optional_integer(call: str, name: str, value: object) -> int | None:
 
 
 def number(call: str, name: str, value: object) -> float:
-    if not isinstance(value, float | numbers.Real):
+    if not isinstance(value, (float, numbers.Real)):
         raise wrong_type(call, name, value, "a number")
     return float(value)
 

@@ -20,7 +20,7 @@ class Options(NamedTuple):
 
     def spec(self, call: str, x: torch.Tensor) -> arguments.Spec:
         x_scale = self.x_scale
-        if isinstance(x_scale, int | float):
+        if isinstance(x_scale, (int, float)):
             x_scale = x.new_full((), x_scale, dtype=torch.float32)
         return (
             x_scale,
@@ -33,8 +33,9 @@ class Options(NamedTuple):
         )
 
     def new_result(self, x: torch.Tensor, top_k: int, dtype: torch.dtype) -> torch.Tensor:
-        shape = x.shape if self.combine else (*x.shape[:-1], top_k, *x.shape[-1:])
-        return x.new_empty(shape, dtype=dtype)
+        if self.combine:  # Three times as quick as new_empty.
+            return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+        return x.new_empty((*x.shape[:-1], top_k, *x.shape[-1:]), dtype=dtype)
 
 
 def top_k_of(call: str, ids: torch.Tensor) -> int:

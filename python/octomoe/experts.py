@@ -1,6 +1,7 @@
 """The expert computation, and the whole layer."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -136,6 +137,10 @@ class Experts:
     def _tensors(self) -> tuple[torch.Tensor, ...]:
         return arguments.tensors_in(self._spec)
 
+    @functools.cached_property
+    def _take_workspace(self) -> Callable[[int], torch.Tensor]:
+        return _workspace.source(self.down.data.device)
+
     def __call__(
         self,
         x: torch.Tensor,
@@ -210,7 +215,7 @@ class Experts:
             None if router is None else router._spec,
             (*inputs, result),
             spec,
-            functools.partial(_workspace.take, self.down.data.device)
+            self._take_workspace
             if workspace is None
             else arguments.tensor(call, "workspace", workspace),
         )

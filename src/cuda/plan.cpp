@@ -1,6 +1,7 @@
 #include "cuda/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/decode/decode.h"
 #include "cuda/sm90/pipeline.h"
@@ -9,9 +10,16 @@ namespace octomoe::cuda {
 namespace {
 
 /// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline.
-/// On an H100 the two cross near 128 slots, or sooner if experts get more than one slot each.
+/// On an H100 they start sooner but stream more slowly, so the two cross near 500 MB of weights.
+/// They cross earlier if there are many slots, or experts get more than one each.
 bool decode_is_as_fast(const core::Layer& layer, int tokens, int top_k) {
-  return std::int64_t{tokens} * top_k <= std::min<std::int64_t>(128, layer.subset.total);
+  const std::int64_t total = layer.subset.total;
+  if (std::int64_t{tokens} * top_k > std::min<std::int64_t>(128, total)) return false;
+  const double unused =
+      std::pow(1 - static_cast<double>(top_k) / static_cast<double>(total), tokens);
+  const double expert_bytes =
+      (layer.activation.gated ? 3.0 : 2.0) * layer.hidden() * layer.intermediate();
+  return tokens == 1 || (1 - unused) * layer.experts() * expert_bytes <= 500e6;
 }
 
 core::Choice decode_choice(const core::Layer& layer, int top_k, const char* reason) {

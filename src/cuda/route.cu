@@ -1,8 +1,11 @@
 // Routing, by the rules of core/routing.h. One warp takes one token.
 //
-// Lane l owns experts l, l + 32 and so on, whose scores and ranks are in shared memory. Each of the
-// top_k rounds is two warp reductions, after which the winner's owner finds its next best.
+// Each lane owns a run of consecutive experts, in registers if there are few enough. Each of the
+// top_k rounds is one warp reduction and a vote, in which the lowest lane with the best rank wins.
 // Latency is the limit: at small batches this kernel stands between the logits and the weights.
+#include <bit>
+
+#include "core/divisor.h"
 #include "cuda/dependency.cuh"
 #include "cuda/kernels.h"
 #include "cuda/warp.cuh"
@@ -12,150 +15,224 @@ namespace {
 
 constexpr int kMaxWarps = 4;
 
-struct Best {
-  std::uint32_t rank = core::kExcluded;
-  int index = 0;
+struct Params : core::Routing {
+  int lane_experts;
+  core::Divisor group_size;
+  int group_shift;  ///< 2^group_shift lanes share the scoring of a group.
+
+  __host__ __device__ int padded_experts() const { return lane_experts * kWarp; }
+  __host__ __device__ int shared_words() const { return 2 * padded_experts() + 2 * groups + top_k; }
 };
 
-/// The first of the highest ranks among this lane's entries.
-__device__ Best own_best(const std::uint32_t* ranks, int count) {
-  Best best;
-#pragma unroll 4
-  for (int index = lane_index(); index < count; index += kWarp) {
-    if (ranks[index] > best.rank) best = {ranks[index], index};
+/// A value for each of a lane's experts: `kCount` registers or, with none, its part of `shared`.
+template <int kCount>
+struct Own {
+  float* shared;
+  float registers[kCount == 0 ? 1 : kCount];
+
+  __device__ __forceinline__ float& operator[](int i) {
+    return kCount == 0 ? shared[i] : registers[i];
   }
-  return best;
-}
+};
 
-/// Calls chosen(k, index) in every lane for the `wanted` highest ranks, and excludes them.
-template <class Chosen>
-__device__ void take_best(std::uint32_t* ranks, int count, int wanted, Chosen chosen) {
-  Best best = own_best(ranks, count);
-  for (int k = 0; k < wanted; ++k) {
-    const std::uint32_t top = __reduce_max_sync(kAllLanes, best.rank);
-    const int winner = __reduce_min_sync(kAllLanes, best.rank == top ? best.index : count);
-    chosen(k, winner);
-    if (winner % kWarp == lane_index()) {
-      ranks[winner] = core::kExcluded;
-      best = own_best(ranks, count);
-    }
-  }
-}
+template <int kCount>
+class TokenRouter {
+ public:
+  __device__ __forceinline__ TokenRouter(const Params& params, float* shared)
+      : params_(params),
+        first_(lane_index() * count()),
+        all_scores_(shared),
+        all_keys_(all_scores_ + params.padded_experts()),
+        group_ranks_(reinterpret_cast<std::uint32_t*>(all_keys_ + params.padded_experts())),
+        group_stays_(group_ranks_ + params.groups),
+        chosen_(reinterpret_cast<int*>(group_stays_ + params.groups)),
+        scores_{all_scores_ + first_},
+        keys_{all_keys_ + first_} {}
 
-/// Copies a row of any float type. Loads of one known type are all in flight together.
-__device__ void load_row(const core::Array& array, int row, int count, float* values) {
-  const auto load_as = [&](DType dtype) {
-#pragma unroll 8
-    for (int index = lane_index(); index < count; index += kWarp) {
-      values[index] = core::load_float(array.data, dtype, array.index(row, index));
-    }
-  };
-  switch (array.dtype) {
-    case DType::fp32: return load_as(DType::fp32);
-    case DType::bf16: return load_as(DType::bf16);
-    default: return load_as(array.dtype);
-  }
-}
-
-/// Turns the logits in `scores` into scores, and the biases in `keys` into keys.
-__device__ void score_experts(const core::Routing& routing, float* scores, float* keys) {
-  const int lane = lane_index();
-  const bool softmax = routing.score == Score::softmax;
-  float largest = -INFINITY;
-  if (softmax) {
-    for (int e = lane; e < routing.experts; e += kWarp) largest = fmaxf(largest, scores[e]);
-    largest = max_over_lanes<kWarp>(largest);
-  }
-  float sum = 0;
-#pragma unroll 4
-  for (int e = lane; e < routing.experts; e += kWarp) {
-    scores[e] = core::raw_score(routing.score, scores[e], largest);
-    sum += scores[e];
-  }
-  const float factor = softmax ? 1.0F / sum_over_warp(sum) : 1.0F;
-#pragma unroll 4
-  for (int e = lane; e < routing.experts; e += kWarp) {
-    scores[e] = __fmul_rn(scores[e], factor);  // Not fused into the sum below.
-    keys[e] = routing.bias ? scores[e] + keys[e] : scores[e];
-  }
-}
-
-/// Leaves kExcluded in `group_ranks` for the groups that stay.
-__device__ void choose_groups(const core::Routing& routing, const float* keys,
-                              std::uint32_t* group_ranks) {
-  const int size = routing.experts / routing.groups;
-  __syncwarp();  // The keys of a group come from all the lanes.
-  for (int group = lane_index(); group < routing.groups; group += kWarp) {
-    core::GroupKeys best;
-#pragma unroll 8
-    for (int i = 0; i < size; ++i) best.add(keys[group * size + i]);
-    group_ranks[group] = core::rank_of(best.score(routing.group_score, size));
-  }
-  take_best(group_ranks, routing.groups, routing.top_groups, [](int, int) {});
-  __syncwarp();
-}
-
-__host__ __device__ int shared_words(const core::Routing& routing) {
-  return 2 * routing.experts + routing.groups;
-}
-
-__global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
-    route_kernel(const __grid_constant__ core::Routing routing) {
-  extern __shared__ float shared[];
-  float* scores = shared + warp_index() * shared_words(routing);
-  float* keys = scores + routing.experts;
-  auto* ranks = reinterpret_cast<std::uint32_t*>(keys);
-  std::uint32_t* group_ranks = ranks + routing.experts;
-  const int lane = lane_index();
-  take_turn();
-
-  for_each_by_warp(routing.tokens, [&](int token) {
-    if (routing.bias) {
-      const core::Array bias{routing.bias.data, 0, routing.bias.row_stride, routing.bias.dtype};
-      load_row(bias, 0, routing.experts, keys);
-    }
-    load_row(routing.logits, token, routing.experts, scores);
-    score_experts(routing, scores, keys);
-
-    const bool grouped = routing.top_groups < routing.groups;
-    const int group_size = routing.experts / routing.groups;
-    if (grouped) choose_groups(routing, keys, group_ranks);
-#pragma unroll 4
-    for (int e = lane; e < routing.experts; e += kWarp) {
-      const bool dropped = grouped && group_ranks[e / group_size] != core::kExcluded;
-      keys[e] = __uint_as_float(dropped ? core::kExcluded : core::rank_of(keys[e]));
-    }
-    __syncwarp();  // Every lane reads the winners' scores, and the keys are now ranks.
-
-    static_assert(core::kMaxTopK <= 2 * kWarp);
-    int ids[2] = {};
-    float sum = 0;
-    take_best(ranks, routing.experts, routing.top_k, [&](int k, int expert) {
-      sum += scores[expert];
-      if (k == lane) ids[0] = expert;
-      if (k == lane + kWarp) ids[1] = expert;
+  __device__ __forceinline__ void route(int token) {
+    const core::Array& bias = params_.bias;
+    load({bias.data, 0, bias.row_stride, bias.dtype}, 0, 0, keys_);
+    load(params_.logits, token, -INFINITY, scores_);
+    score();
+    const bool grouped = params_.top_groups < params_.groups;
+    if (grouped) choose_groups();
+    for_own([&](int i) {
+      bool excluded = first_ + i >= params_.experts;
+      if (grouped && !excluded)
+        excluded = group_stays_[params_.group_size.quotient(first_ + i)] == 0;
+      keys_[i] = __uint_as_float(excluded ? core::kExcluded : core::rank_of(keys_[i]));
     });
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int k = lane + i * kWarp;
-      if (k >= routing.top_k) continue;
-      routing.ids.set_int(token, k, ids[i]);
-      if (routing.ids_copy) routing.ids_copy.set_int(token, k, ids[i]);
-      routing.weights.set(token, k, routing.weight(scores[ids[i]], sum));
+#pragma unroll 1
+    for (int k = 0; k < params_.top_k; ++k) take_best(chosen_[k]);
+    __syncwarp();  // The choices and the scores come from all the lanes.
+    store(token);
+    __syncwarp();  // The next token overwrites them.
+  }
+
+ private:
+  __device__ __forceinline__ int count() const {
+    return kCount == 0 ? params_.lane_experts : kCount;
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_own(Visit visit) const {
+#pragma unroll(kCount == 0 ? 1 : kCount)
+    for (int i = 0; i < count(); ++i) visit(i);
+  }
+
+  /// Loads of one known type are all in flight together.
+  __device__ __forceinline__ void load(const core::Array& array, int row, float otherwise,
+                                       Own<kCount>& values) const {
+    int count = array ? params_.experts - first_ : 0;
+    std::int64_t index = array.index(row, first_);
+    asm volatile(""
+                 : "+r"(count),
+                   "+l"(index));  // Hoisted out of the token loop, addresses would spill.
+    const auto load_as = [&](DType dtype) {
+      for_own([&](int i) {
+        values[i] = i < count ? core::load_float(array.data, dtype, index) : otherwise;
+        index += array.col_stride;
+      });
+    };
+    switch (array.dtype) {
+      case DType::fp32: return load_as(DType::fp32);
+      case DType::bf16: return load_as(DType::bf16);
+      case DType::fp16: return load_as(DType::fp16);
+      default: return load_as(DType::fp64);
     }
-    __syncwarp();  // The next token overwrites the scores.
-  });
+  }
+
+  /// Turns the logits into scores, and the biases into keys.
+  __device__ __forceinline__ void score() {
+    const auto apply = [&](Score rule, float largest) {
+      for_own([&](int i) { scores_[i] = core::raw_score(rule, scores_[i], largest); });
+    };
+    float factor = 1;
+    if (params_.score == Score::softmax) {
+      float largest = -INFINITY;
+      for_own([&](int i) { largest = fmaxf(largest, scores_[i]); });
+      apply(Score::softmax, max_over_lanes<kWarp>(largest));
+      float sum = 0;
+      for_own([&](int i) { sum += scores_[i]; });
+      factor = 1.0F / sum_over_warp(sum);
+    } else if (params_.score == Score::sigmoid) {
+      apply(Score::sigmoid, 0);
+    } else if (params_.score == Score::sqrt_softplus) {
+      apply(Score::sqrt_softplus, 0);
+    }
+    for_own([&](int i) {
+      const float score = __fmul_rn(scores_[i], factor);  // Not fused into the sum below.
+      all_scores_[first_ + i] = score;
+      keys_[i] += score;
+    });
+  }
+
+  __device__ __forceinline__ void choose_groups() {
+    const int size = params_.group_size;
+    const int lanes = 1 << params_.group_shift;
+    for_own([&](int i) { all_keys_[first_ + i] = keys_[i]; });
+    __syncwarp();  // The keys of a group come from several lanes.
+#pragma unroll 1
+    for (int first = 0; first < params_.groups; first += kWarp) {
+      const int group = min(first + (lane_index() >> params_.group_shift), params_.groups - 1);
+      core::GroupKeys best;
+#pragma unroll 4
+      for (int i = lane_index() & (lanes - 1); i < size; i += lanes)
+        best.add(all_keys_[group * size + i]);
+#pragma unroll 1
+      for (int distance = 1; distance < lanes; distance *= 2) {
+        const float other_best = __shfl_xor_sync(kAllLanes, best.best, distance);
+        const float other_second = __shfl_xor_sync(kAllLanes, best.second, distance);
+        best.add(other_best);
+        best.add(other_second);
+      }
+      group_ranks_[group] = core::rank_of(best.score(params_.group_score, size));
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int group = lane_index(); group < params_.groups; group += kWarp) {
+      const std::uint32_t rank = group_ranks_[group];
+      int better = 0;
+#pragma unroll 8
+      for (int other = 0; other < params_.groups; ++other) {
+        better +=
+            group_ranks_[other] > rank || (group_ranks_[other] == rank && other < group) ? 1 : 0;
+      }
+      group_stays_[group] = better < params_.top_groups ? 1 : 0;
+    }
+    __syncwarp();
+  }
+
+  /// Excludes the first of the highest ranks, which the keys now hold, and names it in `expert`.
+  __device__ __forceinline__ void take_best(int& expert) {
+    std::uint32_t best = core::kExcluded;
+    for_own([&](int i) { best = max(best, __float_as_uint(keys_[i])); });
+    const std::uint32_t top = __reduce_max_sync(kAllLanes, best);
+    int index = 0;
+    for_own([&](int i) {
+      const int from_last = count() - 1 - i;
+      if (__float_as_uint(keys_[from_last]) == best) index = from_last;
+    });
+    const bool wins =
+        (__ballot_sync(kAllLanes, best == top) & (2 * lanes_below() + 1)) == 1U << lane_index();
+    if (wins) expert = first_ + index;
+    for_own([&](int i) {
+      keys_[i] = wins && i == index ? __uint_as_float(core::kExcluded) : keys_[i];
+    });
+  }
+
+  __device__ __forceinline__ void store(int token) const {
+    float sum = 0;
+#pragma unroll 1
+    for (int k = lane_index(); k < params_.top_k; k += kWarp) sum += all_scores_[chosen_[k]];
+    sum = sum_over_warp(sum);
+#pragma unroll 1
+    for (int k = lane_index(); k < params_.top_k; k += kWarp) {
+      const int expert = chosen_[k];
+      params_.ids.set_int(token, k, expert);
+      if (params_.ids_copy) params_.ids_copy.set_int(token, k, expert);
+      params_.weights.set(token, k, params_.weight(all_scores_[expert], sum));
+    }
+  }
+
+  const Params& params_;
+  int first_;  ///< The lane's first expert.
+  float* all_scores_;
+  float* all_keys_;
+  std::uint32_t* group_ranks_;
+  std::uint32_t* group_stays_;
+  int* chosen_;
+  Own<kCount> scores_;
+  Own<kCount> keys_;
+};
+
+template <int kCount>
+__global__ void __launch_bounds__(kMaxWarps* kWarp, 4)
+    route_kernel(const __grid_constant__ Params params) {
+  extern __shared__ float shared[];
+  TokenRouter<kCount> router(params, shared + warp_index() * params.shared_words());
+  take_turn();
+  for_each_by_warp(params.tokens, [&](int token) { router.route(token); });
 }
 
 }  // namespace
 
 void route(const Queue& queue, const core::Routing& routing) {
-  const std::size_t warp_bytes = shared_words(routing) * sizeof(float);
+  const int needed = core::ceil_div(routing.experts, kWarp);
+  const int lane_experts = needed > 16 ? needed : std::max<int>(4, std::bit_ceil<unsigned>(needed));
+  const auto kernel = lane_experts == 4    ? route_kernel<4>
+                      : lane_experts == 8  ? route_kernel<8>
+                      : lane_experts == 16 ? route_kernel<16>
+                                           : route_kernel<0>;
+  const Params params{
+      routing, lane_experts, routing.experts / routing.groups,
+      std::countr_zero(std::bit_floor<unsigned>(std::max(kWarp / routing.groups, 1)))};
+  const std::size_t warp_bytes = params.shared_words() * sizeof(float);
   const int warps = warp_bytes * kMaxWarps <= 48 << 10 ? kMaxWarps : 1;
   queue.launch(
-      route_kernel,
+      kernel,
       {core::ceil_div<std::int64_t>(routing.tokens, warps), warps * kWarp, warps * warp_bytes},
-      routing);
+      params);
 }
 
 }  // namespace octomoe::cuda

@@ -56,23 +56,20 @@ Queue::~Queue() {
 }
 
 void Queue::launch(const void* kernel, Shape shape, const void* params, bool early) const {
-  // Kernels overlap on a multiprocessor only if they agree on how it splits L1 and shared memory.
-  if (early) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          "dividing shared memory");
-  }
   if (shape.shared_bytes > kDefaultSharedBytes) {
     // Always the most, so that calls from other threads cannot lower it under this launch.
     check(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
         "reserving shared memory");
   }
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = early ? 1 : 0;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  // Kernels overlap on a multiprocessor only if they agree on how it splits L1 and shared memory.
+  attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+  attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  attributes[2].id = cudaLaunchAttributeClusterDimension;
+  attributes[2].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim.x = static_cast<unsigned>(blocks(shape.blocks));
   config.gridDim.y = config.gridDim.z = 1;
@@ -81,7 +78,7 @@ void Queue::launch(const void* kernel, Shape shape, const void* params, bool ear
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream_;
   config.attrs = attributes.data();
-  config.numAttrs = shape.cluster_blocks > 1 ? 2 : 1;
+  if (early) config.numAttrs = shape.cluster_blocks > 1 ? 3 : 2;
   void* argument = const_cast<void*>(params);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
 }

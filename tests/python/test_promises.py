@@ -21,7 +21,7 @@ def test_accuracy(backend, scales):
     shape, device = Shape("small", 8, 8, 2, 256, 256, scales), torch.device(backend.device)
     case = Case(
         data.random_experts(shape, device, backend.precision),
-        *data.random_inputs(shape, 300, device),
+        *data.random_inputs(shape, 300, device)[:3],
     )
     result, expected = case.run(), case.reference()
     errors = row_errors(result, expected)

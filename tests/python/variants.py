@@ -37,6 +37,7 @@ for _block in ((1, 128), (64, 256), (32, 32), (5, 7)):
     _described(f"block_{_block[0]}x{_block[1]}", scales=_block, hidden=512)
 for _hidden, _intermediate in ((96, 96), (2880, 176), (130, 67), (1040, 1168), (7168, 128)):
     _described(f"size_{_hidden}x{_intermediate}", hidden=_hidden, intermediate=_intermediate)
+_described("narrow_with_terms", scales="channel", bias=True, hidden=1920, intermediate=128)
 _described("x_fp16", dtype=torch.float16)
 _described("x_fp32", dtype=torch.float32)
 _described("pair", pair=True, bias=True)

@@ -73,22 +73,24 @@ __device__ __forceinline__ void update_sums(Tile& tile, Function function) {
 
 /// Applies channel scales, biases, and a routing weight that comes before the activation.
 template <class Tile>
-__device__ __forceinline__ void apply_terms(const Params& params, const Item& item, Tile& tile) {
+__device__ __forceinline__ void apply_terms(const Params& params, const Item& item, int output_tile,
+                                            Tile& tile) {
   const WeightOn weight_on = item.phase == Phase::down ? WeightOn::output : params.batch.weight_on;
   const auto weigh = [&](float sum, int row, int) { return sum * item.routing_weight[row]; };
   if (weight_on == WeightOn::input) update_sums(tile, weigh);
   if (item.has_output_terms) {
-    update_sums(tile, [&](float sum, int, int output) {
-      return sum * item.output_terms[output].x + item.output_terms[output].y;
-    });
+    const float2* terms = item.output_terms(output_tile);
+    update_sums(
+        tile, [&](float sum, int, int output) { return sum * terms[output].x + terms[output].y; });
   }
   if (weight_on == WeightOn::gate_up) update_sums(tile, weigh);
 }
 
 template <class Tile>
 __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& shared,
-                                            const Item& item, int first_output, Tile& tile) {
-  apply_terms(params, item, tile);
+                                            const Item& item, int output_tile, Tile& tile) {
+  const int first_output = item.first_output + output_tile * kTileOutputs;
+  apply_terms(params, item, output_tile, tile);
   if (item.phase == Phase::down) {
     tile.store_partials(params.buffers, item, first_output,
                         cache_policy(params.schedule.keep_rows ? Evict::last : Evict::first));

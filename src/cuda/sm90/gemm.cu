@@ -47,7 +47,7 @@ __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& 
                       if (elect_one()) shared.stage_empty[stage].arrive();
                     });
     }
-    finish_tile(params, shared, item, item.first_output + output_tile * kTileOutputs, tile);
+    finish_tile(params, shared, item, output_tile, tile);
   }
 }
 

@@ -28,6 +28,11 @@ inline constexpr int kScaleRows = 64;
 /// The most steps in one work item, all of whose weight scales sit in shared memory.
 inline constexpr int kMaxItemSteps = 256;
 
+/// Short tiles share an item until it has this many steps, so that scheduling the next one hides
+/// behind it. With channel scales or biases, an item has room for only so many tiles.
+inline constexpr int kMinItemSteps = 8;
+inline constexpr int kMaxTermTiles = 3;
+
 /// Within each 32 columns of a partial result, column 8j + g is stored at 4g + j. That is the
 /// order in which both forms of tile hold them, so both store straight from registers.
 inline constexpr int kPartialRun = 32;

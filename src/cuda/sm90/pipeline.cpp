@@ -16,9 +16,6 @@ namespace {
 /// A chunk's rows and partial results take at most this much of the workspace.
 constexpr std::int64_t kChunkBytes = std::int64_t{11} << 28U;
 
-/// The fastest power of two on an H100.
-constexpr int kMinItemSteps = 8;
-
 /// On an H100, with 50 MB of L2, keeping 34 MB of partial results gained 1% and 59 MB lost 2%.
 constexpr std::int64_t kKeptPartialBytes = 40'000'000;
 
@@ -133,12 +130,9 @@ Operand make_operand(const core::Matrix& matrix, int experts, bool stream) {
 Schedule make_schedule(const core::Layer& layer, std::int64_t slots, int sms) {
   const std::int64_t local_slots = slots * layer.experts() / layer.subset.total;
   const int down_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
-  // An item holds one tile's output terms. Without them, short tiles share an item, so that
-  // scheduling the next one hides behind it.
   const int span =
-      has_output_terms(layer.down)
-          ? 1
-          : std::min(down_tiles, core::ceil_div(kMinItemSteps, steps(layer.intermediate())));
+      std::min(core::ceil_div(kMinItemSteps, steps(layer.intermediate())),
+               has_output_terms(layer.down) ? std::min(kMaxTermTiles, down_tiles) : down_tiles);
   return {.gate_up_items = gate_up_items(layer),
           .down_items = core::ceil_div(down_tiles, span),
           .down_span = span,

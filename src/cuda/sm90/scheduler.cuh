@@ -119,11 +119,14 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
 __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item& item) {
   constexpr int kLaneOutputs = kHalfOutputs / kWarp;
 #pragma unroll 1
-  for (int half = 0; half < 2; ++half) {
+  for (int index = 0; index < 2 * item.output_tiles; ++index) {
+    const int tile = index / 2;
+    const int half = index % 2;
     const Operand& operand = half_operand(params, item.phase, half);
     const core::Matrix& matrix = operand.matrix;
     const core::Scales& scales = matrix.scales;
-    const int first_row = half_row(is_paired(params, item.phase), item.first_output, half);
+    const int first_row =
+        half_row(is_paired(params, item.phase), item.first_output + tile * kTileOutputs, half);
     std::uint32_t scale_bits[kLaneOutputs];
     std::uint32_t bias_bits[kLaneOutputs] = {};
 #pragma unroll
@@ -140,7 +143,7 @@ __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item
       const int output = i * kWarp + lane_index();
       const float scale =
           operand.channel_scales ? core::scale_from_bits(scale_bits[i], scales.dtype) : 1.0F;
-      item.output_terms[half * kHalfOutputs + output] =
+      item.output_terms(tile)[half * kHalfOutputs + output] =
           first_row + output < matrix.rows
               ? make_float2(scale, core::scale_from_bits(bias_bits[i], matrix.bias.dtype))
               : make_float2(0, 0);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 
 #include "core/activation.h"
 #include "cuda/sm90/async.cuh"
@@ -24,13 +25,17 @@ inline constexpr int kTransposeRows = 16;
 
 enum class Phase : int { gate_up, down, stop };
 
+/// A tile's output terms take the room of this many steps' weight scales.
+inline constexpr int kTermSteps = 2 * kScaleRows;
+static_assert((kMaxTermTiles - 1) * kTermSteps <= kMaxItemSteps);
+
 /// One row tile times one or more tiles of weights.
 struct alignas(16) Item {
-  /// For each step of each output tile, the scale of each kScaleRows weight rows.
-  float weight_scales[kMaxItemSteps][kTileOutputs / kScaleRows];
-  float2 output_terms[kTileOutputs];  ///< Scale and bias; set only with `has_output_terms`.
-  int source_row[kTileRows];          ///< Of x or h.
-  float routing_weight[kTileRows];    ///< For gate/up.
+  /// For each step of each output tile, the scale of each kScaleRows weight rows. The output terms
+  /// fill it from its other end, since only an item of few steps has several tiles.
+  float weight_scales[kMaxItemSteps + kTermSteps + 2 * kMinItemSteps][kTileOutputs / kScaleRows];
+  int source_row[kTileRows];        ///< Of x or h.
+  float routing_weight[kTileRows];  ///< For gate/up.
   Phase phase;
   int expert;
   int row_tile;
@@ -44,6 +49,14 @@ struct alignas(16) Item {
   bool weights_shared;  ///< With the cluster's other block.
   bool weights_read_once;
   core::ExpertActivation activation;
+
+  /// A scale and a bias for each output of a tile; set only with `has_output_terms`.
+  __device__ const float2* output_terms(int tile) const {
+    return reinterpret_cast<const float2*>(std::end(weight_scales) - (tile + 1) * kTermSteps);
+  }
+  __device__ float2* output_terms(int tile) {
+    return reinterpret_cast<float2*>(std::end(weight_scales) - (tile + 1) * kTermSteps);
+  }
 };
 
 /// One step of both operands, as rows of 128 bytes with the 128-byte swizzle.
