@@ -30,4 +30,11 @@ __device__ __forceinline__ void store(void* target, uint2 bits, std::uint64_t po
                "r"(bits.y), "l"(policy));
 }
 
+inline constexpr int kLineBytes = 128;
+
+/// Leaves the line's content undefined, so that L2 need not write it to memory.
+__device__ __forceinline__ void discard_line(void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 }  // namespace octomoe::cuda

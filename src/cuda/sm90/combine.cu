@@ -4,7 +4,8 @@
 //   k), :]
 //
 // in FP32 and in the order of k, so that the bits repeat. One warp takes 512 columns of one token.
-// Memory traffic is the limit.
+// Memory traffic is the limit, so partials that are still in L2 are dropped there once read.
+#include "cuda/cache.cuh"
 #include "cuda/dependency.cuh"
 #include "cuda/octet.cuh"
 #include "cuda/sm90/params.h"
@@ -61,6 +62,15 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
         for (int j = 0; j < 8; ++j) sums[i][j] += weights[s] * values[j];
       }
     }
+  }
+  if (!buffers.keep_in_l2) return;
+  __syncwarp();  // Every lane has its values, which nobody needs again.
+  const int first_col = col - lane_index() * 8;
+#pragma unroll
+  for (int offset = 0; offset < kPieceCols; offset += kLineBytes / sizeof(std::uint16_t)) {
+    if (own_row < 0 || first_col + offset >= buffers.partial_stride) continue;
+    discard_line(buffers.partials + std::int64_t{own_row} * buffers.partial_stride + first_col +
+                 offset);
   }
 }
 

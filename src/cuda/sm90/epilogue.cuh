@@ -93,7 +93,7 @@ __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& sh
   apply_terms(params, item, output_tile, tile);
   if (item.phase == Phase::down) {
     tile.store_partials(params.buffers, item, first_output,
-                        cache_policy(params.schedule.keep_rows ? Evict::last : Evict::first));
+                        cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::first));
     return;
   }
   const core::ExpertActivation activation = item.activation;

@@ -104,7 +104,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     int left = uniform(item.output_tiles * item.steps);
     const int want_at = half == 0 ? min(left, kLookaheadSteps) : 0;
     const std::uint64_t row_policy =
-        cache_policy(params.schedule.keep_rows ? Evict::last : Evict::normal);
+        cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::normal);
     if (boxed) fence_global_for_tma();  // Other blocks wrote the rows with ordinary stores.
     stages.count = uniform(stages.count);
     shared_stages.count = uniform(shared_stages.count);

@@ -81,6 +81,7 @@ struct Buffers {
   Fp8Rows h;                ///< By sorted row.
   std::uint16_t* partials;  ///< BF16, by sorted row, unweighted; see kPartialRun.
   int partial_stride;
+  bool keep_in_l2;  ///< Whether L2 is asked to prefer x, h and the partial results to the weights.
 };
 
 struct Params {
@@ -95,7 +96,6 @@ struct Schedule {
   int down_items;      ///< For each row tile.
   int down_span;       ///< The output tiles in one down item.
   int cluster_blocks;  ///< 1, or 2 to share the loads of weights.
-  bool keep_rows;      ///< Whether x, h and the partial results are few enough to stay in L2.
 };
 
 /// A weight matrix, as the GEMM kernel reads it.

@@ -16,8 +16,8 @@ namespace {
 /// A chunk's rows and partial results take at most this much of the workspace.
 constexpr std::int64_t kChunkBytes = std::int64_t{11} << 28U;
 
-/// On an H100, with 50 MB of L2, keeping 34 MB of partial results gained 1% and 59 MB lost 2%.
-constexpr std::int64_t kKeptPartialBytes = 40'000'000;
+/// L2 cannot keep this much, but on an H100 asking it to was faster up to here, and slower beyond.
+constexpr std::int64_t kKeptPartialBytes = 500'000'000;
 
 int steps(int cols) { return core::ceil_div(cols, kStepCols); }
 
@@ -46,6 +46,7 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
   const std::int64_t x_steps = steps(layer.hidden());
   const std::int64_t h_steps = steps(layer.intermediate());
   const int partial_stride = core::round_up(layer.hidden(), kTileOutputs);
+  const std::int64_t local_slots = slots * layer.experts() / layer.subset.total;
   // Both forms of x have their room, so that a workspace also serves any smaller batch.
   Buffers buffers{.counters = arena.take<Counters>(1),
                   .tiles = arena.take<TileOwner>(tiles),
@@ -65,7 +66,8 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
                         .scale_row_stride = 1,
                         .scale_step_stride = slots},
                   .partials = arena.take<std::uint16_t>(slots * partial_stride),
-                  .partial_stride = partial_stride};
+                  .partial_stride = partial_stride,
+                  .keep_in_l2 = local_slots * partial_stride * 2 <= kKeptPartialBytes};
   if (buffers.x_is_sorted) {
     buffers.x.codes = reinterpret_cast<std::uint8_t*>(buffers.partials);
     buffers.x.stride = partial_stride * std::int64_t{2};
@@ -128,7 +130,6 @@ Operand make_operand(const core::Matrix& matrix, int experts, bool stream) {
 }
 
 Schedule make_schedule(const core::Layer& layer, std::int64_t slots, int sms) {
-  const std::int64_t local_slots = slots * layer.experts() / layer.subset.total;
   const int down_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   const int span =
       std::min(core::ceil_div(kMinItemSteps, steps(layer.intermediate())),
@@ -136,8 +137,7 @@ Schedule make_schedule(const core::Layer& layer, std::int64_t slots, int sms) {
   return {.gate_up_items = gate_up_items(layer),
           .down_items = core::ceil_div(down_tiles, span),
           .down_span = span,
-          .cluster_blocks = sms > 1 && fills_tiles(layer, slots) ? 2 : 1,
-          .keep_rows = local_slots * layer.hidden() * 2 <= kKeptPartialBytes};
+          .cluster_blocks = sms > 1 && fills_tiles(layer, slots) ? 2 : 1};
 }
 
 /// Whether the caller's x is already what the GEMM reads.
