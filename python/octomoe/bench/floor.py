@@ -58,4 +58,5 @@ class Floor:
         product = functools.partial(
             torch._scaled_mm, a, b.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
         )
-        return 2 * size**3 / microseconds_per_call([product], self._device)
+        # The first bursts may find the clocks still rising.
+        return 2 * size**3 / min(microseconds_per_call([product], self._device) for _ in range(4))
