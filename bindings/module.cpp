@@ -63,6 +63,20 @@ Weight to_weight(nb::handle spec, const char* call, const char* owner = "") {
   return weight;
 }
 
+std::vector<Tuning> to_tuning(nb::handle entries) {
+  std::vector<Tuning> tuning;
+  for (const nb::handle entry : nb::cast<nb::tuple>(entries)) {
+    Fields fields(entry, "Experts");
+    tuning.push_back({.tokens = fields.value<std::int64_t>(),
+                      .top_k = fields.value<std::int64_t>(),
+                      .decode = fields.value<std::optional<bool>>(),
+                      .pair_blocks = fields.value<std::optional<bool>>(),
+                      .sort_x = fields.value<std::optional<bool>>(),
+                      .keep_in_l2 = fields.value<std::optional<bool>>()});
+  }
+  return tuning;
+}
+
 Experts to_experts(nb::handle spec) {
   constexpr const char* kCall = "Experts";
   Fields fields(spec, kCall);
@@ -80,7 +94,8 @@ Experts to_experts(nb::handle spec) {
                                .num_experts = fields.value<std::optional<std::int64_t>>(),
                                .expert_map = fields.optional_tensor("expert_map"),
                                .batch_invariant = fields.value<bool>(),
-                               .max_sms = fields.value<std::optional<std::int64_t>>()};
+                               .max_sms = fields.value<std::optional<std::int64_t>>(),
+                               .tuning = to_tuning(fields.next())};
   if (up.is_none()) return {to_weight(gate, kCall, "gate_up."), down, options};
   return {to_weight(gate, kCall, "gate."), to_weight(up, kCall, "up."), down, options};
 }

@@ -10,10 +10,12 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "octomoe/export.h"
 #include "octomoe/router.h"
 #include "octomoe/tensor.h"
+#include "octomoe/tuning.h"
 #include "octomoe/weight.h"
 
 namespace octomoe {
@@ -50,6 +52,7 @@ struct ExpertsOptions {
   std::optional<Tensor> expert_map{};         ///< Global id to local, -1 if absent.
   bool batch_invariant = false;               ///< Not built; refused when true.
   std::optional<std::int64_t> max_sms{};
+  std::vector<Tuning> tuning{};
 };
 
 struct CallOptions {
@@ -95,9 +98,12 @@ class OCTOMOE_API Experts {
 
   /// The checked description that the back ends read. Not part of the stable interface.
   [[nodiscard]] const core::Layer& layer() const { return *layer_; }
+  /// The entry that applies to such a batch, or an empty one. Not part of the stable interface.
+  [[nodiscard]] Tuning tuning_for(int tokens, int top_k) const;
 
  private:
   std::shared_ptr<const core::Layer> layer_;
+  std::vector<Tuning> tuning_;
 };
 
 /// Routing and the experts in one call, with the same bits as the two steps give.

@@ -6,4 +6,5 @@
 #include "octomoe/router.h"
 #include "octomoe/system.h"
 #include "octomoe/tensor.h"
+#include "octomoe/tuning.h"
 #include "octomoe/weight.h"

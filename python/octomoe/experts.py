@@ -1,5 +1,6 @@
 """The expert computation, and the whole layer."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from octomoe import _arguments as arguments
-from octomoe import _native, _workspace
+from octomoe import _native, _tuning, _workspace
 from octomoe._autograd import forbid_backward
 from octomoe._call import Options, top_k_of
 from octomoe.activation import KINDS, Activation
@@ -115,6 +116,29 @@ class Experts:
             max_sms=max_sms,
         )
         _native.check_experts(self._spec)
+        if self.down.data.is_cuda and (folder := _tuning.folder()):
+            self._set_tuning(_tuning.load(folder / self._tuning_key().file_name()))
+
+    def _tuning_key(self) -> _tuning.Key:
+        held, hidden, intermediate = self.down.data.shape
+        total = self.num_experts or self.first_expert + held
+        return _tuning.Key(
+            total if self.expert_map is None else len(self.expert_map),
+            held,
+            hidden,
+            intermediate,
+            str(self.down.format),
+            torch.cuda.get_device_name(self.down.data.device),
+        )
+
+    def _set_tuning(self, entries: tuple[_tuning.Entry, ...]) -> None:
+        vars(self)["_spec"] = (*self._spec[:-1], tuple(map(tuple, entries)))
+
+    def _with_tuning(self, *entries: _tuning.Entry) -> "Experts":
+        """The same layer with these entries alone."""
+        tuned = copy.copy(self)
+        tuned._set_tuning(entries)
+        return tuned
 
     @functools.cached_property
     def _spec(self) -> arguments.Spec:
@@ -131,6 +155,7 @@ class Experts:
             self.expert_map,
             arguments.flag("Experts", "batch_invariant", self.batch_invariant),
             arguments.optional_integer("Experts", "max_sms", self.max_sms),
+            (),  # The tuning.
         )
 
     @functools.cached_property

@@ -2,6 +2,8 @@
 #include "octomoe/experts.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <utility>
 
 #include "api/dispatch.h"
 #include "core/arena.h"
@@ -32,12 +34,20 @@ std::size_t bytes_needed(const core::Layer& layer, int tokens, int top_k) {
          api::backend_for(layer.device).workspace_bytes(layer, tokens, top_k);
 }
 
+const std::vector<Tuning>& checked(const std::vector<Tuning>& tuning) {
+  for (const Tuning& entry : tuning)
+    core::check_batch_size("Experts: tuning", entry.tokens, entry.top_k);
+  return tuning;
+}
+
 /// Routes each chunk first when `routing` is given.
-void launch(const core::Layer& layer, const core::Batch& batch, const core::Routing* routing,
+void launch(const Experts& experts, const core::Batch& batch, const core::Routing* routing,
             std::byte* workspace, const Context& context) {
   if (batch.tokens == 0) return;
+  const core::Layer& layer = experts.layer();
   const core::Backend& backend = api::backend_for(layer.device);
-  const core::Choice choice = backend.plan(layer, batch.tokens, batch.top_k);
+  const core::Choice choice =
+      backend.plan(layer, batch.tokens, batch.top_k, experts.tuning_for(batch.tokens, batch.top_k));
   core::Arena arena(workspace);
   const RoutingScratch scratch(arena, batch.tokens, batch.top_k);
 
@@ -61,18 +71,20 @@ void launch(const core::Layer& layer, const core::Batch& batch, const core::Rout
 }  // namespace
 
 Experts::Experts(const Weight& gate_up, const Weight& down, const ExpertsOptions& options)
-    : layer_(std::make_shared<core::Layer>(core::check_layer(gate_up, down, options))) {}
+    : layer_(std::make_shared<core::Layer>(core::check_layer(gate_up, down, options))),
+      tuning_(checked(options.tuning)) {}
 
 Experts::Experts(const Weight& gate, const Weight& up, const Weight& down,
                  const ExpertsOptions& options)
-    : layer_(std::make_shared<core::Layer>(core::check_layer(gate, up, down, options))) {}
+    : layer_(std::make_shared<core::Layer>(core::check_layer(gate, up, down, options))),
+      tuning_(checked(options.tuning)) {}
 
 void Experts::operator()(const Tensor& x, const Tensor& ids, const Tensor& weights,
                          const Tensor& out, const Tensor& workspace, const CallOptions& options,
                          const Context& context) const {
   core::CallChecks checks("experts", *layer_, x, out, core::kValueTypes, options);
   const core::Batch batch = checks.with_ids(ids, weights);
-  launch(*layer_, batch, nullptr,
+  launch(*this, batch, nullptr,
          checks.workspace(workspace, bytes_needed(*layer_, batch.tokens, batch.top_k)), context);
 }
 
@@ -84,12 +96,21 @@ std::size_t Experts::workspace_bytes(std::int64_t tokens, std::int64_t top_k) co
 Plan Experts::explain(std::int64_t tokens, std::int64_t top_k) const {
   const int count = core::check_batch_size("Experts.explain", tokens, top_k);
   const core::Choice choice =
-      api::backend_for(device()).plan(*layer_, std::max(count, 1), static_cast<int>(top_k));
+      api::backend_for(device()).plan(*layer_, std::max(count, 1), static_cast<int>(top_k),
+                                      tuning_for(count, static_cast<int>(top_k)));
   return {.kernel = choice.kernel,
           .precision = choice.precision,
           .workspace_bytes = workspace_bytes(tokens, top_k),
           .chunk_tokens = std::min(choice.chunk_tokens, count),
           .reason = choice.reason};
+}
+
+Tuning Experts::tuning_for(int tokens, int top_k) const {
+  const auto distance = [&](const Tuning& entry) {
+    return std::pair(entry.top_k != top_k, std::abs(entry.tokens - tokens));
+  };
+  const auto nearest = std::ranges::min_element(tuning_, {}, distance);
+  return nearest != tuning_.end() && nearest->top_k == top_k ? *nearest : Tuning{};
 }
 
 int Experts::experts() const { return layer_->experts(); }
@@ -104,7 +125,7 @@ void moe(const Tensor& x, const Tensor& logits, const Router& router, const Expe
   core::CallChecks checks("moe", layer, x, out, core::kValueTypes, options);
   core::Routing routing;
   const core::Batch batch = checks.with_logits(logits, router, routing);
-  launch(layer, batch, &routing,
+  launch(experts, batch, &routing,
          checks.workspace(workspace, bytes_needed(layer, batch.tokens, batch.top_k)), context);
 }
 

@@ -20,6 +20,7 @@ struct Choice {
   Precision precision;
   int chunk_tokens;  ///< The most tokens that one `run` takes.
   int variant;       ///< The back end's own name for the kernel.
+  Tuning tuning{};
 };
 
 class Backend {
@@ -29,9 +30,10 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  [[nodiscard]] virtual Choice plan(const Layer& layer, int tokens, int top_k) const = 0;
+  [[nodiscard]] virtual Choice plan(const Layer& layer, int tokens, int top_k,
+                                    const Tuning& tuning) const = 0;
 
-  /// Enough for every chunk of any call of up to `tokens` tokens, with any thread count.
+  /// Enough for every chunk of any call of up to `tokens` tokens, with any thread count or tuning.
   [[nodiscard]] virtual std::size_t workspace_bytes(const Layer& layer, int tokens,
                                                     int top_k) const = 0;
 

@@ -11,8 +11,8 @@ namespace {
 
 class CpuBackend final : public core::Backend {
  public:
-  [[nodiscard]] core::Choice plan(const core::Layer& layer, int /*tokens*/,
-                                  int top_k) const override {
+  [[nodiscard]] core::Choice plan(const core::Layer& layer, int /*tokens*/, int top_k,
+                                  const Tuning& /*tuning*/) const override {
     const bool a8 = layer.precision == Precision::a8;
     return {.kernel = best_kernels().name,
             .reason = "the widest instructions that this CPU has and OCTOMOE_CPU_ISA allows",

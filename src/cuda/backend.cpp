@@ -11,8 +11,9 @@ namespace {
 
 class CudaBackend final : public core::Backend {
  public:
-  [[nodiscard]] core::Choice plan(const core::Layer& layer, int tokens, int top_k) const override {
-    return cuda::plan(layer, tokens, top_k);
+  [[nodiscard]] core::Choice plan(const core::Layer& layer, int tokens, int top_k,
+                                  const Tuning& tuning) const override {
+    return cuda::plan(layer, tokens, top_k, tuning);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const core::Layer& layer, int tokens,
@@ -26,7 +27,7 @@ class CudaBackend final : public core::Backend {
     if (choice.variant == static_cast<int>(Pipeline::decode)) {
       decode::run(queue, layer, batch, workspace);
     } else {
-      sm90::run(queue, layer, batch, workspace);
+      sm90::run(queue, layer, batch, choice.tuning, workspace);
     }
   }
 

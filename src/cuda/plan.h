@@ -12,7 +12,7 @@ namespace octomoe::cuda {
 /// The values of core::Choice::variant.
 enum class Pipeline : std::uint8_t { decode, wgmma };
 
-core::Choice plan(const core::Layer& layer, int tokens, int top_k);
+core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning& tuning);
 
 std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k);
 

@@ -150,3 +150,31 @@ def test_bad_arguments_get_one_line_and_write_nothing(octomoe, tmp_path, argumen
     status, _ = octomoe("bench", *arguments)
     assert message in status
     assert not list(tmp_path.iterdir())
+
+
+def test_tune_writes_a_file_that_the_layer_loads(octomoe, monkeypatch, tmp_path, cuda):
+    status, output = octomoe("tune", *SMALL, "--tokens", "1,600", "--json")
+    assert status == 0
+    report = json.loads(output.out)
+    (path,) = (tmp_path / "octomoe-tuning").iterdir()
+    assert json.loads(path.read_text())["entries"] == [row["entry"] for row in report]
+    assert [row["entry"]["tokens"] for row in report] == [1, 600]
+
+    path.write_text("{")
+    monkeypatch.setenv("OCTOMOE_TUNING_DIR", str(path.parent))
+    status, _ = octomoe("bench", *SMALL)
+    assert path.name in status
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "tune needs --shape"),
+        ([*SMALL, "--device", "cpu"], "must be a GPU"),
+        ([*SMALL, "--tokens", "99999999"], "must be at most"),
+    ],
+)
+def test_tune_refuses(octomoe, tmp_path, arguments, message):
+    status, _ = octomoe("tune", *arguments)
+    assert message in status
+    assert not list(tmp_path.iterdir())

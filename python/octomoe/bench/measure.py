@@ -26,6 +26,22 @@ def calls_per_replay(tokens: int, device: torch.device) -> int:
     return 32 if tokens < 16 else 8 if tokens < 1024 else 4
 
 
+def random_copies(shape: Shape, device: torch.device, precision: str) -> list[om.Experts]:
+    torch.manual_seed(0)
+    first = data.random_experts(shape, device, precision)
+    return [first, *(data.copy_experts(first, device) for _ in range(COPIES - 1))]
+
+
+def random_batches(
+    shape: Shape, tokens: int, device: torch.device, routing: str
+) -> list[data.Inputs]:
+    torch.manual_seed(tokens)
+    return [
+        data.random_inputs(shape, tokens, device, routing)
+        for _ in range(calls_per_replay(tokens, device))
+    ]
+
+
 def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
     difference = result.cpu().double() - expected
     return float(difference.norm() / expected.norm().clamp(min=torch.finfo(expected.dtype).tiny))
@@ -35,11 +51,10 @@ class LayerBench:
     def __init__(
         self, shape: Shape, device: torch.device, *, precision: str, with_peers: bool
     ) -> None:
-        torch.manual_seed(0)
         self._shape = shape
         self._device = device
-        first = data.random_experts(shape, device, precision)
-        self._copies = [first, *(data.copy_experts(first, device) for _ in range(COPIES - 1))]
+        self._copies = random_copies(shape, device, precision)
+        first = self._copies[0]
         self._on_cpu = (
             first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
         )
@@ -57,11 +72,7 @@ class LayerBench:
         from_logits: bool = False,
     ) -> Cell:
         shape, device = self._shape, self._device
-        torch.manual_seed(tokens)
-        batches = [
-            data.random_inputs(shape, tokens, device, routing)
-            for _ in range(calls_per_replay(tokens, device))
-        ]
+        batches = random_batches(shape, tokens, device, routing)
         # A batch may miss every local expert, and would then prove nothing.
         checked = max(
             batches, key=lambda batch: int((batch.ids[:CHECKED_TOKENS] < shape.local_experts).sum())

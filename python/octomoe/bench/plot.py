@@ -7,7 +7,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-from octomoe.bench.results import Results, write_whole
+from octomoe._files import write_whole
+from octomoe.bench.results import Results
 
 
 def draw(results: Results) -> Figure:

@@ -2,10 +2,10 @@
 
 import dataclasses
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from octomoe._files import write_whole
 from octomoe.bench.shapes import Shape
 
 FORMAT = "octomoe-bench"
@@ -53,13 +53,3 @@ class Results:
 
     def save(self, path: Path) -> None:
         write_whole(path, self.to_json().encode())
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Replaces `path` in one step, so that an interruption leaves no half-written file."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ import typer
 
 from octomoe.cli.bench import bench
 from octomoe.cli.run import run
+from octomoe.cli.tune import tune
 
 app = typer.Typer(
     help="The fused, quantised Mixture-of-Experts layer, for Hopper GPUs and CPUs.",
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(tune)
 
 
 def main() -> None:

@@ -12,33 +12,19 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from octomoe.bench import machine, shapes
-from octomoe.bench.data import ROUTINGS
 from octomoe.bench.floor import Floor
 from octomoe.bench.measure import LayerBench
 from octomoe.bench.results import Cell, Results
 from octomoe.cli import options
 
 
-def _own(help_text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(help=help_text, rich_help_panel="Your own shape")
-    return option
-
-
 def bench(
     *,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(
-            help=f"Repeatable: {', '.join(shapes.SHAPES)}. "
-            "By default the first five on a GPU, and qwen3-30b on the CPU."
-        ),
-    ] = None,
-    tokens: Annotated[str | None, typer.Option(help="Batch sizes, such as 1,16,1024.")] = None,
+    shape: options.Shapes = None,
+    tokens: options.Tokens = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
-    routing: Annotated[
-        str, typer.Option(help="uniform, zipf, or hot (one expert gets every token).")
-    ] = "uniform",
+    routing: options.Routing = "uniform",
     from_logits: Annotated[bool, typer.Option("--from-logits", help="Time the top-k too.")] = False,
     peers: Annotated[bool, typer.Option(help="Time PyTorch too.")] = True,
     output: Annotated[Path, typer.Option(dir_okay=False, help="The JSON file to write.")] = Path(
@@ -49,32 +35,23 @@ def bench(
         typer.Option(dir_okay=False, help="A .png or .svg file to draw the results in."),
     ] = None,
     as_json: options.Json = False,
-    experts: Annotated[int | None, _own("Over all ranks.")] = None,
-    local_experts: Annotated[int | None, _own("On this rank; by default all.")] = None,
-    top_k: Annotated[int | None, _own("Experts for each token.")] = None,
-    hidden: Annotated[int | None, _own("The size of a token.")] = None,
-    intermediate: Annotated[int | None, _own("On this rank.")] = None,
-    scales: Annotated[str | None, _own("block (128x128, the default), channel or tensor.")] = None,
+    experts: options.Experts = None,
+    local_experts: options.LocalExperts = None,
+    top_k: options.TopK = None,
+    hidden: options.Hidden = None,
+    intermediate: options.Intermediate = None,
+    scales: options.Scales = None,
 ) -> None:
-    """Time layers at several batch sizes, beside the hardware's floor and PyTorch."""
+    """Time layers at several batch sizes, beside the hardware's floor and PyTorch.
+
+    With no shape, it takes the first five on a GPU, and qwen3-30b on the CPU.
+    """
     where = machine.select_device(device)
-    layers = [shapes.named(name) for name in shape or []]
-    if any(
-        value is not None for value in (experts, local_experts, top_k, hidden, intermediate, scales)
-    ):
-        if experts is None or top_k is None or hidden is None or intermediate is None:
-            raise ValueError(
-                "your own shape needs all of --experts, --top-k, --hidden and --intermediate."
-            )
-        held = experts if local_experts is None else local_experts
-        layers.append(
-            shapes.Shape("custom", experts, held, top_k, hidden, intermediate, scales or "block")
-        )
+    layers = options.layers(shape, experts, local_experts, top_k, hidden, intermediate, scales)
     if not layers:
         layers = [shapes.named(name) for name in shapes.DEFAULT_SHAPES[where.type]]
-    sizes = shapes.DEFAULT_TOKENS[where.type] if tokens is None else _parse_tokens(tokens)
-    if routing not in ROUTINGS:
-        raise ValueError(f"routing is {routing!r}, but must be one of {', '.join(ROUTINGS)}.")
+    sizes = shapes.DEFAULT_TOKENS[where.type] if tokens is None else options.parse_tokens(tokens)
+    options.check_routing(routing)
     _check_writable("output", output)
     if plot is not None:
         _check_plot(plot)
@@ -123,13 +100,6 @@ def _check_plot(path: Path) -> None:
         raise ValueError(f"plot is {str(path)!r}, but must end in .png or .svg.")
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("plot needs matplotlib: pip install 'octomoe[plot]'.")
-
-
-def _parse_tokens(text: str) -> tuple[int, ...]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise ValueError(f"tokens is {text!r}, but must be positive integers between commas.")
-    return tuple(map(int, parts))
 
 
 def _table(results: Results) -> Table:

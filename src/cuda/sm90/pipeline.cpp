@@ -37,7 +37,8 @@ bool sorts_x(const core::Layer& layer, std::int64_t slots) {
   return fills_tiles(layer, slots) && gate_up_items(layer) >= 8;
 }
 
-Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_k) {
+Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_k,
+              const Tuning& tuning) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
   const std::int64_t tiles = slots / kTileRows + std::min<std::int64_t>(layer.experts(), slots);
   const std::int64_t x_steps = steps(layer.hidden());
@@ -56,7 +57,7 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
                         .scales = arena.take<float>(slots * x_steps),
                         .scale_row_stride = x_steps,
                         .scale_step_stride = 1},
-                  .x_is_sorted = sorts_x(layer, slots),
+                  .x_is_sorted = tuning.sort_x.value_or(sorts_x(layer, slots)),
                   .h = {.codes = arena.take<std::uint8_t>(slots * h_steps * kStepCols),
                         .stride = h_steps * kStepCols,
                         .scales = arena.take<float>(slots * h_steps),
@@ -64,7 +65,8 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
                         .scale_step_stride = slots},
                   .partials = arena.take<std::uint16_t>(slots * partial_stride),
                   .partial_stride = partial_stride,
-                  .keep_in_l2 = local_slots * partial_stride * 2 <= kKeptPartialBytes};
+                  .keep_in_l2 = tuning.keep_in_l2.value_or(local_slots * partial_stride * 2 <=
+                                                           kKeptPartialBytes)};
   if (buffers.x_is_sorted) {
     buffers.x.codes = reinterpret_cast<std::uint8_t*>(buffers.partials);
     buffers.x.stride = partial_stride * std::int64_t{2};
@@ -88,7 +90,7 @@ Operand make_operand(const core::Matrix& matrix, int experts, bool stream) {
           has_channel_scales(matrix), has_output_terms(matrix)};
 }
 
-Schedule make_schedule(const core::Layer& layer, std::int64_t slots, int sms) {
+Schedule make_schedule(const core::Layer& layer, bool pair_blocks) {
   const int down_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   const int span =
       std::min(core::ceil_div(kMinItemSteps, steps(layer.intermediate())),
@@ -96,7 +98,7 @@ Schedule make_schedule(const core::Layer& layer, std::int64_t slots, int sms) {
   return {.gate_up_items = gate_up_items(layer),
           .down_items = core::ceil_div(down_tiles, span),
           .down_span = span,
-          .cluster_blocks = sms > 1 && fills_tiles(layer, slots) ? 2 : 1};
+          .cluster_blocks = pair_blocks ? 2 : 1};
 }
 
 /// Whether the caller's x is already what the GEMM reads.
@@ -131,19 +133,21 @@ int max_chunk_tokens(const core::Layer& layer, int top_k) {
 
 std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
   core::Arena arena;
-  carve(arena, layer, tokens, top_k);
+  carve(arena, layer, tokens, top_k, {});
   return arena.used_bytes();
 }
 
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-         std::byte* workspace) {
+         const Tuning& tuning, std::byte* workspace) {
   core::Arena arena(workspace);
-  const Buffers buffers = carve(arena, layer, batch.tokens, batch.top_k);
+  const Buffers buffers = carve(arena, layer, batch.tokens, batch.top_k, tuning);
+  const bool pair_blocks =
+      queue.sms() > 1 && tuning.pair_blocks.value_or(fills_tiles(layer, batch.slots()));
   const auto operand = [&](const core::Matrix& matrix) {
-    return make_operand(matrix, layer.experts(), !fills_tiles(layer, batch.slots()));
+    return make_operand(matrix, layer.experts(), !pair_blocks);
   };
   GemmParams params{{layer, batch, buffers},
-                    make_schedule(layer, batch.slots(), queue.sms()),
+                    make_schedule(layer, pair_blocks),
                     {operand(layer.gate), operand(layer.up), operand(layer.down)},
                     buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},
                     row_map(buffers.h, batch.slots())};

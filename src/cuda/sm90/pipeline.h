@@ -6,6 +6,7 @@
 #include "core/batch.h"
 #include "core/layer.h"
 #include "cuda/runtime.h"
+#include "octomoe/tuning.h"
 
 namespace octomoe::cuda::sm90 {
 
@@ -17,6 +18,6 @@ int max_chunk_tokens(const core::Layer& layer, int top_k);
 std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k);
 
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-         std::byte* workspace);
+         const Tuning& tuning, std::byte* workspace);
 
 }  // namespace octomoe::cuda::sm90
