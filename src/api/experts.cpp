@@ -34,7 +34,7 @@ std::size_t bytes_needed(const core::Layer& layer, int tokens, int top_k) {
          api::backend_for(layer.device).workspace_bytes(layer, tokens, top_k);
 }
 
-const std::vector<Tuning>& checked(const std::vector<Tuning>& tuning) {
+std::vector<Tuning> checked(std::vector<Tuning> tuning) {
   for (const Tuning& entry : tuning)
     core::check_batch_size("Experts: tuning", entry.tokens, entry.top_k);
   return tuning;
