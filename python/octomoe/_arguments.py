@@ -25,7 +25,7 @@ def instance(call: str, name: str, value: object, kind: type[T]) -> T:
 
 
 def tensor(call: str, name: str, value: object) -> torch.Tensor:
-    return value if isinstance(value, torch.Tensor) else instance(call, name, value, torch.Tensor)
+    return instance(call, name, value, torch.Tensor)
 
 
 def choice(call: str, name: str, value: object, names: Sequence[str]) -> int:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -162,10 +161,6 @@ class Experts:
     def _tensors(self) -> tuple[torch.Tensor, ...]:
         return arguments.tensors_in(self._spec)
 
-    @functools.cached_property
-    def _take_workspace(self) -> Callable[[int], torch.Tensor]:
-        return _workspace.source(self.down.data.device)
-
     def __call__(
         self,
         x: torch.Tensor,
@@ -240,7 +235,7 @@ class Experts:
             None if router is None else router._spec,
             (*inputs, result),
             spec,
-            self._take_workspace
+            functools.partial(_workspace.take, self.down.data.device)
             if workspace is None
             else arguments.tensor(call, "workspace", workspace),
         )
