@@ -72,9 +72,8 @@ def random_logits(shape: Shape, tokens: int, device: torch.device, routing: str)
     """
     logits = torch.randn(tokens, shape.experts, device=device)
     place = torch.arange(shape.experts, device=device) % shape.local_experts
-    if (
-        routing == "zipf"
-    ):  # The top k of logarithms plus Gumbel noise are a draw without replacement.
+    if routing == "zipf":
+        # The top k of logarithms plus Gumbel noise are a draw without replacement.
         return -logits.exponential_().log() - place.log1p()
     return logits + 16 * (place == 0) if routing == "hot" else logits
 

@@ -4,7 +4,8 @@
 //   down:     y[token, :] = sum over the token's slots of w * h[slot] * down[e]^T
 //
 // Nothing is quantised, so no maximum spans features, tiles can be 16 weight rows, and no sum
-// crosses blocks. Each kernel has one block on every multiprocessor, and the two fit side by side.
+// crosses blocks. Each kernel has one block on every multiprocessor. With narrow groups the two
+// fit side by side.
 #pragma once
 
 #include "cuda/decode/groups.cuh"
@@ -47,8 +48,8 @@ struct Shared {
   }
 };
 
-/// Tells the down block of the same index when to fetch its first weights: soon enough to keep the
-/// memory busy while h changes hands, and no sooner, or they would delay gate_up's. It orders no
+/// Tells a down block that the gate_up block of the same index has finished. Its first weights then
+/// keep the memory busy while h changes hands; any sooner, they would delay gate_up's. It orders no
 /// data, so a stale value costs only time.
 enum class Cue : int { wait, go };
 

@@ -23,7 +23,7 @@ namespace octomoe::cuda::decode {
 inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * kWarp;
 
-/// A team is at most 4 warps. With 8, adding up their sums cost more than the longer runs saved.
+/// A team is at most 4 warps. On an H100, 8 helped one layer and hurt another.
 inline constexpr int kMaxTeamWarps = 4;
 
 /// What one GEMM streams.

@@ -3,7 +3,7 @@
 // Weights come by TMA, one half from each warp, and so do the rows of a wide tile if they are
 // consecutive. TMA cannot gather, so other rows come by cp.async, eight lanes to a row, swizzled by
 // hand. Rows past the item's last hold anything: they reach only their own results, which are never
-// stored.
+// stored. When a cluster shares its weights, each block multicasts one half to both.
 //
 // These warps share their issue slots with the math warps, so each instruction here counts.
 #pragma once

@@ -13,8 +13,9 @@ namespace octomoe::cuda::sm90 {
 
 inline constexpr int kStages = 4;
 inline constexpr int kItems = 3;  ///< One being multiplied, one loaded and one scheduled.
-inline constexpr int kTickets =
-    2;  ///< How far a cluster's first block may claim ahead of its second.
+
+/// How far a cluster's first block may claim ahead of its second.
+inline constexpr int kTickets = 2;
 
 inline constexpr int kGroupThreads = 128;  ///< A warpgroup.
 inline constexpr int kMathWarps = 8;
