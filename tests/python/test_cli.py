@@ -96,7 +96,7 @@ def test_bench_draws_a_plot(octomoe, tmp_path):
     status, _ = octomoe("bench", *SMALL, "--tokens", "4,1", "--device", "cpu", "--plot", "r.svg")
     assert status == 0
     labels = {element.text for element in ElementTree.parse(tmp_path / "r.svg").iter()}
-    assert {"custom", "octomoe", "PyTorch expert_loop", "time / floor"} <= labels
+    assert {"custom", "octomoe", "expert_loop", "time / floor"} <= labels
 
 
 @pytest.mark.parametrize(

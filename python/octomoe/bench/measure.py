@@ -2,13 +2,14 @@
 
 import functools
 import statistics
+import warnings
 from collections.abc import Sequence
 
 import torch
 
 import octomoe as om
-from octomoe.bench import data, floor
-from octomoe.bench.peers import Peer, peers_for, torch_routing
+from octomoe.bench import data, floor, peers
+from octomoe.bench.peers.contender import Contender, Run, Setting
 from octomoe.bench.results import Cell, Timing
 from octomoe.bench.shapes import Shape
 from octomoe.bench.timing import microseconds_per_call
@@ -49,8 +50,9 @@ def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 class LayerBench:
     def __init__(
-        self, shape: Shape, device: torch.device, *, precision: str, with_peers: bool
+        self, shape: Shape, device: torch.device, *, precision: str, against: Sequence[str] = ()
     ) -> None:
+        """`against` names modules of `peers`."""
         self._shape = shape
         self._device = device
         self._copies = random_copies(shape, device, precision)
@@ -58,10 +60,7 @@ class LayerBench:
         self._on_cpu = (
             first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
         )
-        # Half as many copies of the CPU peer's BF16 weights are as many bytes.
-        sources = self._copies[: COPIES // 2 if device.type == "cpu" else COPIES]
-        makers = peers_for(first) if with_peers else {}
-        self._peers = {name: list(map(make, sources)) for name, make in makers.items()}
+        self._peers = peers.contenders(against, self._copies)
 
     def measure(
         self,
@@ -81,20 +80,27 @@ class LayerBench:
 
         router = om.Router(shape.top_k)
 
-        def call(layer: Peer, batch: data.Inputs) -> torch.Tensor:
-            if not from_logits:
-                return layer(batch.x, batch.ids, batch.weights)
-            if isinstance(layer, om.Experts):
-                return om.moe(batch.x, batch.logits, router, layer)
-            return layer(batch.x, *torch_routing(batch.logits, shape.top_k))
+        def ours(call: int, batch: data.Inputs) -> Run:
+            layer = self._copies[call % COPIES]
+            if from_logits:
+                run = functools.partial(om.moe, batch.x, batch.logits, router, layer)
+            else:
+                run = functools.partial(layer, *batch[:3])
+            return Run(run, run)
 
-        def time(name: str, copies: Sequence[Peer]) -> Timing:
-            calls = [
-                functools.partial(call, copies[i % len(copies)], batch)
-                for i, batch in enumerate(batches)
-            ]
-            error = relative_error(call(copies[0], checked)[:CHECKED_TOKENS], expected)
-            return Timing(name, microseconds_per_call(calls, device), error)
+        def time(setting: Setting) -> tuple[float, float]:
+            error = relative_error(setting(0, checked).result()[:CHECKED_TOKENS], expected)
+            calls = [setting(call, batch).timed for call, batch in enumerate(batches)]
+            return microseconds_per_call(calls, device), error
+
+        def time_peer(peer: Contender) -> Timing | None:
+            try:
+                best = min(map(time, peer.settings(checked, from_logits)))
+            except Exception as error:  # Another library's refusal must not end the whole run.
+                where = f"{shape.name}, {tokens} tokens"
+                warnings.warn(f"{peer.name} is left out of {where}: {error!r}", stacklevel=2)
+                return None
+            return Timing(peer.name, *best, gemms_only=peer.gemms_only)
 
         plan = self._copies[0].explain(tokens, shape.top_k)
         sizes = [floor.touched_bytes(shape, batch) for batch in batches]
@@ -109,6 +115,6 @@ class LayerBench:
             operations=operations,
             read_us=limits.read_us(sizes),
             arithmetic_us=operations / limits.operations_per_us,
-            ours=time(plan.kernel, self._copies),
-            peers=[time(name, copies) for name, copies in self._peers.items()],
+            ours=Timing(plan.kernel, *time(ours)),
+            peers=list(filter(None, map(time_peer, self._peers))),
         )

@@ -15,15 +15,23 @@ def draw(results: Results) -> Figure:
     shapes = list(dict.fromkeys(cell.shape for cell in results.cells))
     figure = Figure(figsize=(max(6, 2.4 * len(shapes)), 3.3), layout="constrained")
     panels = figure.subplots(ncols=len(shapes), sharey=True, squeeze=False)[0]
+    labels = list(dict.fromkeys(peer.label for cell in results.cells for peer in cell.peers))
+    lines = {}
     for panel, shape in zip(panels, shapes, strict=True):
         cells = sorted(
             (cell for cell in results.cells if cell.shape == shape), key=lambda cell: cell.tokens
         )
-        tokens = [cell.tokens for cell in cells]
-        panel.plot(tokens, [cell.ours.us / cell.floor_us for cell in cells], "o-", label="octomoe")
-        for index, peer in enumerate(cells[0].peers):
-            ratios = [cell.peers[index].us / cell.floor_us for cell in cells]
-            panel.plot(tokens, ratios, ".--", label=f"PyTorch {peer.name}")
+        ours = [(cell.tokens, cell.ours.us / cell.floor_us) for cell in cells]
+        (lines["octomoe"],) = panel.plot(*zip(*ours, strict=True), "o-", zorder=3)
+        for index, label in enumerate(labels, 1):
+            points = [
+                (cell.tokens, peer.us / cell.floor_us)
+                for cell in cells
+                for peer in cell.peers
+                if peer.label == label
+            ]
+            if points:
+                (lines[label],) = panel.plot(*zip(*points, strict=True), f".--C{index}")
         panel.axhline(1, color="black", linewidth=0.8)
         panel.set(title=shape.name, xlabel="tokens")
         panel.set_xscale("log", base=4)
@@ -33,9 +41,7 @@ def draw(results: Results) -> Figure:
             axis.set_minor_locator(NullLocator())
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("time / floor")
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-    )
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(str(results.machine["device"]), parse_math=False)
     return figure
 

@@ -17,6 +17,11 @@ class Timing:
     name: str
     us: float
     error: float  #: Relative L2, against the reference, over the first few tokens.
+    gemms_only: bool = False  #: Whether the time leaves out all but the two GEMMs.
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (GEMMs alone)" if self.gemms_only else self.name
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,6 @@ class Cell:
     @property
     def floor_us(self) -> float:
         return max(self.read_us, self.arithmetic_us)
-
-    @property
-    def best_peer(self) -> Timing | None:
-        return min(self.peers, key=lambda peer: peer.us, default=None)
 
 
 @dataclass(frozen=True)

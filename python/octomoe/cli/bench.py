@@ -1,10 +1,11 @@
-"""`octomoe bench`: layers against batch sizes, beside the floor and PyTorch."""
+"""`octomoe bench`: layers against batch sizes, beside the floor and other libraries."""
 
 import importlib.util
 import os
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from rich import box
 from rich.console import Console
@@ -14,7 +15,8 @@ from rich.table import Table
 from octomoe.bench import machine, shapes
 from octomoe.bench.floor import Floor
 from octomoe.bench.measure import LayerBench
-from octomoe.bench.results import Cell, Results
+from octomoe.bench.peers import OPTIONAL, installed
+from octomoe.bench.results import Cell, Results, Timing
 from octomoe.cli import options
 
 
@@ -27,6 +29,10 @@ def bench(
     routing: options.Routing = "uniform",
     from_logits: Annotated[bool, typer.Option("--from-logits", help="Time the top-k too.")] = False,
     peers: Annotated[bool, typer.Option(help="Time PyTorch too.")] = True,
+    against: Annotated[
+        bool,
+        typer.Option("--against", help="Time vLLM, SGLang and DeepGEMM too, where installed."),
+    ] = False,
     output: Annotated[Path, typer.Option(dir_okay=False, help="The JSON file to write.")] = Path(
         "octomoe-bench.json"
     ),
@@ -42,7 +48,7 @@ def bench(
     intermediate: options.Intermediate = None,
     scales: options.Scales = None,
 ) -> None:
-    """Time layers at several batch sizes, beside the hardware's floor and PyTorch.
+    """Time layers at several batch sizes, beside the hardware's floor and other libraries.
 
     With no shape, it takes the first five on a GPU, and qwen3-30b on the CPU.
     """
@@ -56,7 +62,9 @@ def bench(
     if plot is not None:
         _check_plot(plot)
 
-    results = Results(machine.describe(where), [])
+    versions = _find_peers(where) if against else {}
+    libraries = ["pytorch", *versions] if peers else list(versions)
+    results = Results({**machine.describe(where), **versions}, [])
     limits = Floor(where)
     console = Console(stderr=True)
     # Redrawn only between cells: a background thread would disturb the CPU timings.
@@ -65,7 +73,7 @@ def bench(
         task = progress.add_task("", total=len(layers) * len(sizes))
         for layer in layers:
             progress.update(task, description=f"{layer.name}: making weights", refresh=True)
-            layer_bench = LayerBench(layer, where, precision=precision, with_peers=peers)
+            layer_bench = LayerBench(layer, where, precision=precision, against=libraries)
             for size in sizes:
                 step = f"{layer.name}, {size} tokens"
                 progress.update(task, description=step, refresh=True)
@@ -89,6 +97,14 @@ def bench(
         typer.echo(f"Wrote {output}", err=True)
 
 
+def _find_peers(device: torch.device) -> dict[str, str]:
+    versions = installed() if device.type == "cuda" else {}
+    if absent := [name for name in OPTIONAL if name not in versions]:
+        reason = "not installed" if device.type == "cuda" else "timed only on a GPU"
+        typer.echo(f"Left out, because {reason}: {', '.join(absent)}", err=True)
+    return versions
+
+
 def _check_writable(name: str, path: Path) -> None:
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise ValueError(f"{name} is {str(path)!r}, but its folder is missing or not writable.")
@@ -104,19 +120,18 @@ def _check_plot(path: Path) -> None:
 
 def _table(results: Results) -> Table:
     title = ", ".join(f"{key} {value}" for key, value in results.machine.items())
-    table = Table("shape", "kernel", title=title, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-    headings = "tokens, us, floor us, x floor, error, PyTorch us, its error, speed-up"
-    for heading in headings.split(", "):
-        table.add_column(heading, justify="right")
+    headings = ["shape", "tokens", "kernel", "us", "x floor", "error", "our speed-up"]
+    table = Table(*headings, title=title, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    for column in table.columns:
+        column.justify = "left" if column.header in ("shape", "kernel") else "right"
     for cell in results.cells:
-        table.add_row(*_row(cell))
+        ours = f"octomoe {cell.ours.name} {cell.precision}"
+        table.add_row(cell.shape.name, f"{cell.tokens:,}", ours, *_figures(cell, cell.ours))
+        for peer in cell.peers:
+            speed_up = f"{peer.us / cell.ours.us:.2f}x"
+            table.add_row("", "", peer.label, *_figures(cell, peer), speed_up)
     return table
 
 
-def _row(cell: Cell) -> list[str]:
-    ours, peer = cell.ours, cell.best_peer
-    row = [cell.shape.name, f"{ours.name} {cell.precision}", f"{cell.tokens:,}", f"{ours.us:,.1f}"]
-    row += [f"{cell.floor_us:,.1f}", f"{ours.us / cell.floor_us:.2f}", f"{ours.error:.2%}"]
-    if peer is None:
-        return [*row, "-", "-", "-"]
-    return [*row, f"{peer.us:,.1f}", f"{peer.error:.2%}", f"{peer.us / ours.us:.2f}x"]
+def _figures(cell: Cell, timing: Timing) -> list[str]:
+    return [f"{timing.us:,.1f}", f"{timing.us / cell.floor_us:.2f}", f"{timing.error:.2%}"]

@@ -24,7 +24,7 @@ def run(
 ) -> None:
     """Run an FP8 layer with random weights, check it against the reference and time it."""
     where = machine.select_device(device)
-    layer = LayerBench(shapes.named(shape), where, precision=precision, with_peers=False)
+    layer = LayerBench(shapes.named(shape), where, precision=precision)
     cell = layer.measure(tokens, Floor(where))
     results = Results(machine.describe(where), [cell])
     bound = ERROR_BOUNDS[cell.precision]

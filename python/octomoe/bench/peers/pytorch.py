@@ -1,14 +1,15 @@
 """The same layer in PyTorch's own operators. Each keeps weights in the form that suits it best."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.nn import functional
 
 import octomoe as om
 from octomoe.bench.data import stacked_weights
+from octomoe.bench.peers.contender import Contender, Layer, whole_layer
+from octomoe.bench.peers.steps import swiglu
 
-Peer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -20,18 +21,7 @@ def _bf16(weight: om.Weight) -> torch.Tensor:
     return values
 
 
-def _swiglu(gate_up: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
-
-
-def torch_routing(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A renormalised softmax is the softmax of the chosen logits."""
-    chosen, ids = logits.topk(top_k)
-    return ids.int(), chosen.softmax(dim=-1)
-
-
-def expert_loop(experts: om.Experts) -> Peer:
+def expert_loop(experts: om.Experts) -> Layer:
     """One pair of BF16 matrix products for each expert in use."""
     gate_up, down = map(_bf16, stacked_weights(experts))
 
@@ -39,7 +29,7 @@ def expert_loop(experts: om.Experts) -> Peer:
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in ids[ids < len(down)].unique().tolist():
             tokens, ks = torch.where(ids == expert)
-            h = _swiglu(functional.linear(x[tokens], gate_up[expert]))
+            h = swiglu(functional.linear(x[tokens], gate_up[expert]))
             out.index_add_(
                 0, tokens, functional.linear(h, down[expert]) * weights[tokens, ks, None]
             )
@@ -48,7 +38,7 @@ def expert_loop(experts: om.Experts) -> Peer:
     return layer
 
 
-def _grouped(experts: om.Experts, product_with: Callable[[om.Weight], Product]) -> Peer:
+def _grouped(experts: om.Experts, product_with: Callable[[om.Weight], Product]) -> Layer:
     gate_up, down = map(product_with, stacked_weights(experts))
     held = len(experts.down.data)
     bounds = torch.arange(1, held + 1, dtype=torch.int32, device=experts.down.data.device)
@@ -56,7 +46,7 @@ def _grouped(experts: om.Experts, product_with: Callable[[om.Weight], Product]) 
     def layer(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         sorted_ids, order = ids.flatten().sort()
         ends = torch.searchsorted(sorted_ids, bounds, out_int32=True)
-        rows = down(_swiglu(gate_up(x[order // ids.shape[1]], ends)), ends)
+        rows = down(swiglu(gate_up(x[order // ids.shape[1]], ends)), ends)
         slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, -1)
         if experts.num_experts != held:
             slots.masked_fill_((ids >= held)[..., None], 0)
@@ -65,7 +55,7 @@ def _grouped(experts: om.Experts, product_with: Callable[[om.Weight], Product]) 
     return layer
 
 
-def grouped_mm(experts: om.Experts) -> Peer:
+def grouped_mm(experts: om.Experts) -> Layer:
     """Sorted rows through the BF16 grouped GEMM."""
 
     def product_with(weight: om.Weight) -> Product:
@@ -75,7 +65,7 @@ def grouped_mm(experts: om.Experts) -> Peer:
     return _grouped(experts, product_with)
 
 
-def scaled_grouped_mm(experts: om.Experts) -> Peer:
+def scaled_grouped_mm(experts: om.Experts) -> Layer:
     """Sorted rows through the FP8 grouped GEMM, which on Hopper takes one scale for each row."""
 
     def product_with(weight: om.Weight) -> Product:
@@ -96,11 +86,14 @@ def scaled_grouped_mm(experts: om.Experts) -> Peer:
     return _grouped(experts, product_with)
 
 
-def peers_for(experts: om.Experts) -> dict[str, Callable[[om.Experts], Peer]]:
-    """The peers that take this layer. The grouped GEMMs need sizes in multiples of 16."""
-    held, hidden, intermediate = experts.down.data.shape
-    if experts.down.data.device.type == "cpu":
-        return {"expert_loop": expert_loop}
-    if hidden % 16 or intermediate % 16 or held >= 1024:
-        return {}
-    return {"grouped_mm": grouped_mm, "scaled_grouped_mm": scaled_grouped_mm}
+def contenders(copies: Sequence[om.Experts]) -> list[Contender]:
+    held, hidden, intermediate = copies[0].down.data.shape
+    if not copies[0].down.data.is_cuda:
+        # Half as many copies of BF16 weights are as many bytes.
+        return [whole_layer("expert_loop", [expert_loop(copy) for copy in copies[::2]])]
+    if hidden % 16 or intermediate % 16 or held >= 1024:  # Which the grouped GEMMs refuse.
+        return []
+    return [
+        whole_layer(make.__name__, list(map(make, copies)))
+        for make in (grouped_mm, scaled_grouped_mm)
+    ]
