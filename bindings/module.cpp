@@ -72,7 +72,8 @@ std::vector<Tuning> to_tuning(nb::handle entries) {
                       .decode = fields.value<std::optional<bool>>(),
                       .pair_blocks = fields.value<std::optional<bool>>(),
                       .sort_x = fields.value<std::optional<bool>>(),
-                      .keep_in_l2 = fields.value<std::optional<bool>>()});
+                      .keep_in_l2 = fields.value<std::optional<bool>>(),
+                      .combine_early = fields.value<std::optional<bool>>()});
   }
   return tuning;
 }
@@ -209,8 +210,11 @@ void define(nb::module_& module) {
   module.def("check_router", [](nb::handle spec) { to_router(spec); });
   module.def("explain", [](nb::handle spec, std::int64_t tokens, std::int64_t top_k) {
     const Plan plan = to_experts(spec).explain(tokens, top_k);
+    const Tuning& chosen = plan.choices;
     return nb::make_tuple(plan.kernel, static_cast<int>(plan.precision), plan.workspace_bytes,
-                          plan.chunk_tokens, plan.reason);
+                          plan.chunk_tokens, plan.reason,
+                          nb::make_tuple(chosen.decode, chosen.pair_blocks, chosen.sort_x,
+                                         chosen.keep_in_l2, chosen.combine_early));
   });
   module.def("workspace_bytes", [](nb::handle spec, std::int64_t tokens, std::int64_t top_k) {
     return to_experts(spec).workspace_bytes(tokens, top_k);

@@ -72,6 +72,7 @@ struct Plan {
   std::size_t workspace_bytes = 0;
   std::int64_t chunk_tokens = 0;  ///< Longer batches run in chunks of this many tokens.
   std::string reason;             ///< Why the planner chose this kernel.
+  Tuning choices{};               ///< Those that apply to it, whether tuned or not.
 };
 
 class OCTOMOE_API Experts {

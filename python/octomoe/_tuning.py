@@ -24,9 +24,13 @@ class Entry(NamedTuple):
     pair_blocks: bool | None = None
     sort_x: bool | None = None
     keep_in_l2: bool | None = None
+    combine_early: bool | None = None
 
     def given(self) -> dict[str, int]:
         return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+CHOICES = Entry._fields[2:]
 
 
 class Key(NamedTuple):
@@ -83,7 +87,7 @@ def _parse_entry(where: str, row: object) -> Entry:
     if not isinstance(row, dict) or not {"tokens", "top_k"} <= set(row) <= set(Entry._fields):
         raise ValueError(
             f"{where} is {row!r}, but must have tokens and top_k, "
-            f"and may have {', '.join(Entry._fields[2:])}."
+            f"and may have {', '.join(CHOICES)}."
         )
     for name in Entry._fields:
         value = row.get(name)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -27,10 +28,12 @@ class Plan:
     workspace_bytes: int
     chunk_tokens: int
     reason: str
+    choices: tuple[str, ...] = ()  #: Those of a tuning file that are true, whether tuned or not.
 
     def __str__(self) -> str:
         return (
             f"kernel     {self.kernel} ({self.reason})\n"
+            f"choices    {', '.join(self.choices) or 'none'}\n"
             f"precision  {self.precision}\n"
             f"workspace  {self.workspace_bytes:,} bytes\n"
             f"chunk      {self.chunk_tokens:,} tokens"
@@ -203,10 +206,11 @@ class Experts:
     def explain(self, tokens: int, top_k: int) -> Plan:
         """The plan for a batch of that size."""
         size = _batch_size("explain", tokens, top_k)
-        kernel, precision, workspace_bytes, chunk_tokens, reason = _native.explain(
+        kernel, precision, workspace_bytes, chunk_tokens, reason, chosen = _native.explain(
             self._spec, *size
         )
-        return Plan(kernel, PRECISIONS[precision], workspace_bytes, chunk_tokens, reason)
+        choices = tuple(itertools.compress(_tuning.CHOICES, chosen))
+        return Plan(kernel, PRECISIONS[precision], workspace_bytes, chunk_tokens, reason, choices)
 
     def _run(
         self,

@@ -102,7 +102,8 @@ Plan Experts::explain(std::int64_t tokens, std::int64_t top_k) const {
           .precision = choice.precision,
           .workspace_bytes = workspace_bytes(tokens, top_k),
           .chunk_tokens = std::min(choice.chunk_tokens, count),
-          .reason = choice.reason};
+          .reason = choice.reason,
+          .choices = choice.tuning};
 }
 
 Tuning Experts::tuning_for(int tokens, int top_k) const {

@@ -20,7 +20,7 @@ struct Choice {
   Precision precision;
   int chunk_tokens;  ///< The most tokens that one `run` takes.
   int variant;       ///< The back end's own name for the kernel.
-  Tuning tuning{};
+  Tuning tuning{};   ///< The choices made.
 };
 
 class Backend {

@@ -51,6 +51,7 @@ struct Batch {
   bool combine = true;
 
   [[nodiscard]] OCTOMOE_INLINE int slots() const { return tokens * top_k; }
+  [[nodiscard]] OCTOMOE_INLINE int out_rows() const { return combine ? tokens : slots(); }
 
   /// How many of these tokens are live. The rest cost nothing and come out zero.
   [[nodiscard]] OCTOMOE_INLINE int live() const {

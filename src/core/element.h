@@ -15,17 +15,12 @@
 
 namespace octomoe::core {
 
+/// A digit for each DType, from the right. On a GPU a switch would cost several branches.
 OCTOMOE_INLINE constexpr int size_bytes(DType dtype) {
-  switch (dtype) {
-    case DType::bf16:
-    case DType::fp16: return 2;
-    case DType::fp32:
-    case DType::int32: return 4;
-    case DType::fp64:
-    case DType::int64: return 8;
-    default: return 1;
-  }
+  return static_cast<int>(0x8484221111ULL >> (4 * static_cast<unsigned>(dtype)) & 15U);
 }
+static_assert(size_bytes(DType::int8) == 1 && size_bytes(DType::bf16) == 2 &&
+              size_bytes(DType::fp32) == 4 && size_bytes(DType::int64) == 8);
 
 OCTOMOE_INLINE float bf16_to_float(std::uint16_t bits) {
   return bit_cast<float>(static_cast<std::uint32_t>(bits) << 16U);

@@ -32,6 +32,11 @@ __device__ __forceinline__ void store(void* target, uint2 bits, std::uint64_t po
 
 inline constexpr int kLineBytes = 128;
 
+/// Safe before the data is final, since every write passes through L2.
+__device__ __forceinline__ void prefetch_line(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 /// Leaves the line's content undefined, so that L2 need not write it to memory.
 __device__ __forceinline__ void discard_line(void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");

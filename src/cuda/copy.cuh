@@ -9,10 +9,8 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ __forceinline__ void copy_16(std::uint32_t target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
-}
-
+/// With a policy, CUDA 13.0's ptxas emits an illegal instruction (`desc[UR1]` in the SASS) if it
+/// keeps part of `target` in a uniform register. Every GPU test of that kernel then fails.
 __device__ __forceinline__ void copy_16(std::uint32_t target, const void* source,
                                         std::uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target),
@@ -20,19 +18,25 @@ __device__ __forceinline__ void copy_16(std::uint32_t target, const void* source
                : "memory");
 }
 
+/// Unless `wanted`, it writes zeros and reads nothing.
+__device__ __forceinline__ void copy_16_or_zeros(std::uint32_t target, const void* source,
+                                                 bool wanted) {
+  asm volatile(
+      "{\n.reg .pred skip;\nsetp.eq.s32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, skip;\n}" ::"r"(target),
+      "l"(source), "r"(int{wanted})
+      : "memory");
+}
+
 __device__ __forceinline__ void copy_4(std::uint32_t target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
-/// Makes the thread's copies since the last call one batch.
-__device__ __forceinline__ void end_copy_batch() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-/// Waits until all but the thread's latest `kPending` batches have landed.
-template <int kPending>
-__device__ __forceinline__ void wait_for_copy_batches() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+/// Copies the first `bytes` of a word, and makes the rest zero.
+__device__ __forceinline__ void copy_start_of_4(std::uint32_t target, const void* source,
+                                                unsigned bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
 }
 
 }  // namespace octomoe::cuda

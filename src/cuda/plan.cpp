@@ -1,28 +1,21 @@
 #include "cuda/plan.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "cuda/decode/decode.h"
 #include "cuda/sm90/pipeline.h"
+#include "cuda/sm90/schedule.h"
 
 namespace octomoe::cuda {
 namespace {
 
 constexpr const char* kTuned = "as tuned";
 
-/// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline.
-/// On an H100 they start sooner but, beyond four tokens, stream more slowly, so the two cross near
-/// 500 MB of weights. They cross earlier if there are many slots, or experts get more than one
-/// each.
+/// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline. They
+/// start sooner, but every block groups all the slots, and an expert is read again for every eight
+/// rows, which skewed routing makes likely once the mean is over two.
 bool decode_is_as_fast(const core::Layer& layer, int tokens, int top_k) {
-  const std::int64_t total = layer.subset.total;
-  if (std::int64_t{tokens} * top_k > std::min<std::int64_t>(128, total)) return false;
-  const double unused =
-      std::pow(1 - static_cast<double>(top_k) / static_cast<double>(total), tokens);
-  const double expert_bytes =
-      (layer.activation.gated ? 3.0 : 2.0) * layer.hidden() * layer.intermediate();
-  return tokens <= 4 || (1 - unused) * layer.experts() * expert_bytes <= 500e6;
+  return std::int64_t{tokens} * top_k <= 2 * std::min<std::int64_t>(128, layer.subset.total);
 }
 
 core::Choice decode_choice(const core::Layer& layer, int top_k, const char* reason) {
@@ -31,7 +24,8 @@ core::Choice decode_choice(const core::Layer& layer, int top_k, const char* reas
           .reason = reason,
           .precision = a8 ? Precision::a8 : Precision::a16,
           .chunk_tokens = decode::kMaxSlots / top_k,
-          .variant = static_cast<int>(Pipeline::decode)};
+          .variant = static_cast<int>(Pipeline::decode),
+          .tuning = {.decode = true}};
 }
 
 }  // namespace
@@ -52,12 +46,15 @@ core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning&
                            : "enough rows for each expert for FP8 tensor cores to be faster";
   // Equal chunks, so that the last is not a sliver that reads all the weights for a few tokens.
   const auto chunks = core::ceil_div<std::int64_t>(tokens, sm90::max_chunk_tokens(layer, top_k));
+  const auto chunk_tokens = core::ceil_div<std::int64_t>(tokens, chunks);
+  const sm90::Choices choices = sm90::choose(layer, chunk_tokens * top_k, tuning);
   return {.kernel = "sm90_wgmma",
           .reason = tuning.chooses() ? kTuned : reason,
           .precision = Precision::a8,
-          .chunk_tokens = static_cast<int>(core::ceil_div<std::int64_t>(tokens, chunks)),
+          .chunk_tokens = static_cast<int>(chunk_tokens),
           .variant = static_cast<int>(Pipeline::wgmma),
-          .tuning = tuning};
+          .tuning = {tokens, top_k, false, choices.pair_blocks, choices.sort_x, choices.keep_in_l2,
+                     choices.combine_early}};
 }
 
 std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "core/divisor.h"
+#include "cuda/cache.cuh"
 #include "cuda/dependency.cuh"
 #include "cuda/kernels.h"
 #include "cuda/warp.cuh"
@@ -48,6 +49,12 @@ class TokenRouter {
         chosen_(reinterpret_cast<int*>(group_stays_ + params.groups)),
         scores_{all_scores_ + first_},
         keys_{all_keys_ + first_} {}
+
+  __device__ __forceinline__ void prefetch(int token) const {
+    if (first_ >= params_.experts || token >= params_.tokens) return;
+    prefetch_line(params_.logits.address(token, first_));
+    if (params_.bias) prefetch_line(params_.bias.address(first_));
+  }
 
   __device__ __forceinline__ void route(int token) {
     const core::Array& bias = params_.bias;
@@ -211,6 +218,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 4)
     route_kernel(const __grid_constant__ Params params) {
   extern __shared__ float shared[];
   TokenRouter<kCount> router(params, shared + warp_index() * params.shared_words());
+  router.prefetch(blockIdx.x * (blockDim.x / kWarp) + warp_index());
   take_turn();
   for_each_by_warp(params.tokens, [&](int token) { router.route(token); });
 }

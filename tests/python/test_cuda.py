@@ -6,6 +6,7 @@ import torch
 import octomoe as om
 from cases import Case, assert_right, make_case, overall_error, row_errors
 from conftest import Backend
+from octomoe._tuning import Entry
 from octomoe.bench import data
 from octomoe.bench.shapes import SHAPES
 from variants import VARIANTS
@@ -125,6 +126,66 @@ def test_x_in_sorted_order_for_a_subset(cuda):
     )
     case.change_experts(first_expert=3, num_experts=40)
     case.ids[1] = 0
+    assert_right(case)
+
+
+@pytest.mark.parametrize("precision", ["a16", "a8"])
+@pytest.mark.parametrize("tokens", [1, 9, 16, 17])
+@pytest.mark.parametrize(("total", "top_k"), [(8, 2), (160, 40), (256, 8), (384, 6), (520, 8)])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_moe_on_a_few_tokens_and_some_of_the_experts(
+    cuda, precision, tokens, total, top_k, grouped
+):
+    case = make_case(Backend(cuda, precision), tokens=tokens, experts=total // 2, total=total)
+    case.change_experts(first_expert=1, num_experts=total)
+    bias = torch.randn(total, device=cuda) / 8
+    rule = {"score": "sigmoid", "bias": bias, "groups": 4, "top_groups": 2} if grouped else {}
+    router, logits = om.Router(top_k, **rule), torch.randn(tokens, total, device=cuda)
+    ids, weights = router(logits)
+    chosen = torch.empty_like(ids)
+    live = torch.tensor(12, dtype=torch.int32, device=cuda)
+    options = {"live_tokens": live, "weight_on": "input" if grouped else "output"}
+    result = om.moe(case.x, logits, router, case.experts, ids_out=chosen, **options)
+    assert torch.equal(chosen, ids)
+    assert torch.equal(result, case.experts(case.x, ids, weights, **options))
+
+
+def assert_combining_early_changes_no_bit(case, pair_blocks):
+    results = []
+    for early in (False, True):
+        entry = Entry(1, case.ids.shape[1], pair_blocks=pair_blocks, combine_early=early)
+        case.experts = case.experts._with_tuning(entry)
+        results.append(case.run())
+    assert torch.equal(*results)
+    assert_right(case, results[1])
+
+
+@pytest.mark.parametrize("pair_blocks", [False, True])
+@pytest.mark.parametrize("hidden", [784, 6416])
+@pytest.mark.parametrize(
+    "name", ["x_fp32", "scale_and_add", "no_combine_live", "live_tokens", "live_tokens_negative"]
+)
+def test_combining_early_with_options(cuda, name, hidden, pair_blocks):
+    case = VARIANTS[name](Backend(cuda, "a8"), tokens=333, hidden=hidden)
+    case.weights[case.ids >= 4] = torch.nan
+    assert_combining_early_changes_no_bit(case, pair_blocks)
+
+
+@pytest.mark.parametrize("max_sms", [None, 1, 2, 5])
+@pytest.mark.parametrize("top_k", [1, 7, 11, 64])
+def test_combining_early_with_any_top_k(cuda, top_k, max_sms):
+    case = make_case(
+        Backend(cuda, "a8"), tokens=150, experts=64, top_k=top_k, hidden=9216, intermediate=128
+    )
+    case.change_experts(max_sms=max_sms)
+    assert_combining_early_changes_no_bit(case, None)
+
+
+@pytest.mark.parametrize("pair_blocks", [False, True])
+def test_down_mixed_with_gate_up(cuda, pair_blocks):
+    """Many row tiles of narrow experts, with more partial results than L2 holds."""
+    case = make_case(Backend(cuda, "a8"), tokens=9000, experts=5, hidden=1280, intermediate=384)
+    case.experts = case.experts._with_tuning(Entry(1, 2, False, pair_blocks, None, None, False))
     assert_right(case)
 
 

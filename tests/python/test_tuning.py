@@ -11,7 +11,7 @@ import torch
 from cases import assert_right, make_case
 from conftest import Backend
 from octomoe import _tuning
-from octomoe._tuning import Entry
+from octomoe._tuning import CHOICES, Entry
 from octomoe.bench.search import choose
 
 VERSION_1 = """{"format": "octomoe-tuning", "version": 1, "entries": [
@@ -70,7 +70,7 @@ def test_a_missing_folder_is_an_error(monkeypatch, tmp_path):
         _tuning.folder()
 
 
-PAIRED, DECODE = Entry(8, 2, False, True, False, False), Entry(8, 2, True)
+PAIRED, DECODE = Entry(8, 2, False, True, False, False, False), Entry(8, 2, True)
 
 
 @pytest.mark.parametrize(
@@ -90,11 +90,14 @@ def test_the_search_ignores_noise_and_prefers_accuracy(untuned_decodes, times, e
 
 
 @pytest.mark.parametrize("tokens", [1, 70, 900])
-@pytest.mark.parametrize("choices", list(itertools.product([False, True], repeat=3)), ids=str)
+@pytest.mark.parametrize("choices", list(itertools.product([False, True], repeat=4)), ids=str)
 def test_every_choice_is_right(cuda, choices, tokens):
     case = make_case(Backend(cuda, "auto"), tokens=tokens, hidden=1280, intermediate=384, total=5)
     case.experts = case.experts._with_tuning(Entry(1, 2, False, *choices))
     assert case.a8
+    assert case.experts.explain(tokens, 2).choices == tuple(
+        itertools.compress(CHOICES[1:], choices)
+    )
     assert_right(case)
 
 

@@ -133,8 +133,10 @@ for _per in ("tensor", "token", "block"):
     VARIANTS[f"x_fp8_per_{_per}_ragged"] = partial(_prequantized, per=_per, hidden=176)
 
 
-def _called(backend, tokens, *, live=None, with_add=False, intermediate=256, **options):
-    case = make_case(backend, tokens=tokens, total=5, bias=True, intermediate=intermediate)
+def _called(backend, tokens, *, live=None, with_add=False, hidden=256, intermediate=256, **options):
+    case = make_case(
+        backend, tokens=tokens, total=5, bias=True, hidden=hidden, intermediate=intermediate
+    )
     if live is not None:
         options["live_tokens"] = torch.tensor(
             int(live * tokens), dtype=torch.int32, device=backend.device

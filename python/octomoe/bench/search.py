@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import octomoe as om
-from octomoe._tuning import Entry
+from octomoe._tuning import CHOICES, Entry
 from octomoe.bench.data import Inputs
 from octomoe.bench.timing import microseconds_per_call
 
@@ -33,7 +33,7 @@ def choose(untuned: Entry, untuned_decodes: bool, time: Callable[[Entry], float]
 
     candidates = [
         Entry(untuned.tokens, untuned.top_k, False, *choices)
-        for choices in itertools.product((False, True), repeat=3)
+        for choices in itertools.product((False, True), repeat=len(CHOICES) - 1)
     ]
     if untuned.tokens * untuned.top_k <= _MOST_DECODE_SLOTS:
         candidates.append(untuned._replace(decode=True))

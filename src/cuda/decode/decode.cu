@@ -35,12 +35,14 @@ int floor_log2(int value) { return std::bit_width<unsigned>(std::max(value, 1)) 
 /// What two blocks on one multiprocessor can have between them.
 constexpr int kPairBytes = 226 << 10;
 
-/// The most that a block needs beside its rings.
-constexpr int kMaxTableBytes = kMaxSlots * (sizeof(Entry) + sizeof(GroupSlots) + 8) + 256;
+/// The most that a block needs beside its rings and entries.
+constexpr int table_bytes(int slots) {
+  return slots * static_cast<int>(sizeof(GroupSlots) + 8) + 768;
+}
 
 template <class Decoder>
 constexpr int ring_stage_bytes(int width) {
-  return core::round_up(Decoder::kStageBytes + width * kBf16RowBytes, 128);
+  return Decoder::kCodeBytes + side_bytes<Decoder>(width);
 }
 
 /// Narrow groups leave more shared memory for weights. An expert with more slots than the width
@@ -49,6 +51,7 @@ template <class Decoder>
 int group_width(const core::Layer& layer, const core::Batch& batch) {
   const int likely = 2 * batch.slots() <= layer.subset.total ? 4 : kMaxGroupSlots;
   int width = std::min<int>(std::bit_ceil<unsigned>(batch.tokens), likely);
+  constexpr int kMaxTableBytes = table_bytes(kMaxSlots) + kMaxSlots * sizeof(Entry);
   while (kMaxTableBytes + 2 * kWarps * ring_stage_bytes<Decoder>(width) > kPairBytes) width /= 2;
   return width;
 }
@@ -56,19 +59,22 @@ int group_width(const core::Layer& layer, const core::Batch& batch) {
 /// The largest team, of at most `most` warps, that shares a job's stages evenly.
 int team_shift(int cols, int most) {
   const unsigned stages = core::ceil_div(cols, kStageCols);
+  const int even = cols % kStageCols == 0 ? std::countr_zero(stages) : 0;
   // With many stages, one more for some warps matters little.
-  return std::min(floor_log2(most), std::max(std::countr_zero(stages), floor_log2(stages / 8)));
+  return std::min(floor_log2(most), std::max(even, floor_log2(stages / 8)));
 }
 
 /// Fills in what both kernels share, lays out the shared memory, and launches. `room` is the shared
 /// memory that the predecessor's block leaves. It returns what this kernel's block leaves.
+template <class Decoder>
 int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buffers& buffers,
            int entries, int room) {
   const int slots = params.batch.slots();
   params.h = buffers.h;
   params.h_stride = buffers.h_stride;
   params.cues = buffers.cues;
-  int used = 0;
+  const int stages = kWarps * params.stream.depth;
+  int used = stages * Decoder::kCodeBytes;
   const auto take = [&](std::size_t bytes) {
     return std::exchange(used, used + core::round_up(static_cast<int>(bytes), 16));
   };
@@ -78,10 +84,11 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
                    .count = take(sizeof(int)),
                    .weights = take(slots * sizeof(float)),
                    .entries = take(entries * sizeof(Entry)),
-                   .rings = core::round_up(used, 128)};
-  int bytes = params.layout.rings + kWarps * params.stream.depth * params.stream.stage_bytes;
-  // Two blocks of one kernel on a multiprocessor would leave another idle. So a block either fits
-  // beside its predecessor's, which is already on each of them, or asks for more than half.
+                   .barriers = take(stages * sizeof(StageBarriers)),
+                   .sides = (used = core::round_up(used, 128))};
+  int bytes = used + stages * side_bytes<Decoder>(params.stream.group_width);
+  // Two blocks of down on a multiprocessor would leave another idle. So a block either fits beside
+  // gate_up's, which is already on each of them, or asks for more than half.
   if (bytes > room) bytes = std::max(bytes, kPairBytes / 2 + 128);
   queue.launch(kernel, {params.blocks, kThreads, static_cast<std::size_t>(bytes)}, params);
   return kPairBytes - bytes;
@@ -94,48 +101,52 @@ int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Bat
   const int stage_bytes = ring_stage_bytes<Decoder>(width);
   // A third stage is worth having only while down's two still fit beside it.
   const int depth = (3 + 2) * kWarps * stage_bytes < kPairBytes ? 3 : 2;
-  return launch(queue, gate_up_kernel<Decoder>,
-                {.stream = {.activations = static_cast<const std::uint16_t*>(x.data),
-                            .activation_stride = x.row_stride,
-                            .slots_per_row = batch.top_k,
-                            .cols = buffers.x_stride,
-                            .team_shift = team_shift(buffers.x_stride, kMaxTeamWarps),
-                            .group_width = width,
-                            .depth = depth,
-                            .stage_bytes = stage_bytes},
-                 .tiles = buffers.h_stride / (layer.activation.gated ? kSetRows : kTileRows),
-                 .blocks = std::min(queue.sms(), kMaxBlocks),
-                 .batch = batch,
-                 .layer = layer},
-                buffers, 2 * kWarps * width, 0);
+  return launch<Decoder>(
+      queue, gate_up_kernel<Decoder>,
+      {.stream = {.activations = static_cast<const std::uint16_t*>(x.data),
+                  .activation_stride = x.row_stride,
+                  .slots_per_row = batch.top_k,
+                  .cols = core::round_up(layer.hidden(), 8),
+                  .team_shift = team_shift(buffers.x_stride, kMaxTeamWarps),
+                  .group_width = width,
+                  .depth = depth},
+       .tiles = buffers.h_stride / (layer.activation.gated ? kSetRows : kTileRows),
+       .blocks = std::min(queue.sms(), kMaxBlocks),
+       .batch = batch,
+       .layer = layer},
+      buffers, 2 * kWarps * width, kPairBytes);
 }
 
 template <class Decoder>
 void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
                  const Buffers& buffers, int room) {
-  // A round has about this many entries, which is what fits beside gate_up.
-  constexpr int kRoundEntries = 64;
   const int width = group_width<Decoder>(layer, batch);
   const int tiles = core::ceil_div(layer.hidden(), kTileRows);
-  const int blocks = std::min(queue.sms(), kMaxBlocks);
+  // As few blocks as take the same number of turns, so that they all finish together.
+  const int blocks =
+      core::ceil_div(tiles, core::ceil_div(tiles, std::min(queue.sms(), kMaxBlocks)));
   const int shift =
       team_shift(buffers.h_stride, std::min(kMaxTeamWarps, kMaxSlots / batch.slots()));
   const int tile_entries = batch.slots() << shift;
-  const int round = std::clamp(kRoundEntries / tile_entries, 1, core::ceil_div(tiles, blocks));
-  launch(queue, down_kernel<Decoder>,
-         {.stream = {.activations = buffers.h,
-                     .activation_stride = buffers.h_stride,
-                     .cols = buffers.h_stride,
-                     .team_shift = shift,
-                     .group_width = width,
-                     .depth = 2,
-                     .stage_bytes = ring_stage_bytes<Decoder>(width)},
-          .tiles = tiles,
-          .blocks = blocks,
-          .round = round,
-          .batch = batch,
-          .layer = layer},
-         buffers, round * tile_entries, room);
+  // Each round ends in a barrier, so it gets all the entries that fit beside gate_up.
+  const int spare =
+      room - table_bytes(batch.slots()) - 2 * kWarps * ring_stage_bytes<Decoder>(width);
+  const int entries = spare > 0 ? spare / static_cast<int>(sizeof(Entry)) : kMaxSlots;
+  const int round =
+      std::clamp(std::min(entries, kMaxSlots) / tile_entries, 1, core::ceil_div(tiles, blocks));
+  launch<Decoder>(queue, down_kernel<Decoder>,
+                  {.stream = {.activations = buffers.h,
+                              .activation_stride = buffers.h_stride,
+                              .cols = buffers.h_stride,
+                              .team_shift = shift,
+                              .group_width = width,
+                              .depth = 2},
+                   .tiles = tiles,
+                   .blocks = blocks,
+                   .round = round,
+                   .batch = batch,
+                   .layer = layer},
+                  buffers, round * tile_entries, room);
 }
 
 bool gate_up_takes_words(const core::Layer& layer) {
@@ -161,7 +172,7 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
   const bool a8 = layer.precision == Precision::a8;
 
   core::Array x = batch.x.values;
-  if (x.dtype != DType::bf16 || !x.is_aligned(16) || layer.hidden() % kStepCols != 0 || a8) {
+  if (x.dtype != DType::bf16 || !x.is_aligned(16) || layer.hidden() % 8 != 0 || a8) {
     stage(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(), buffers.x_stride, a8});
     x = {buffers.x, buffers.x_stride, 1, DType::bf16};
   }

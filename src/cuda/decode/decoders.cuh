@@ -1,15 +1,15 @@
 // Weight decoders: how a warp brings two sets of 8 rows through shared memory, a stage of two steps
-// of 128 columns at a time, and makes them BF16. Each lane has its own decoder, which has
+// of 128 columns at a time, and makes them BF16. A decoder has
 //
-//   kStageBytes                  the shared memory for one stage
-//   Decoder(matrix, experts)     the first 16 lanes pass the first set's, the rest the second's
-//   start(expert, first_row)     begins the lane's set
-//   fetch(col, stage)            starts copying a stage
-//   Step(decoder, stage, step)   the lane's part of a step, once it has landed
-//     .pair(set, run, index)     two BF16 weights: columns 2 * index and the next of a run
-//     .scale(set)                what the step's sum is multiplied by
+//   kCodeBytes, kScaleBytes        the shared memory for one stage
+//   Loader(matrix)                 16 lanes pass the first set's matrix, and 16 the second's
+//     .start(expert, row)          begins a job at that row of the lane's set
+//     .fetch(col, stage)           starts copying a stage
+//   Step(scale_type, stage, step)  the lane's part of a step, once it has landed
+//     .pair(set, index)            two BF16 weights: the lane's columns 2 * index and the next
+//     .scale(set)                  what the step's sum is multiplied by
 //
-// Each quad takes one row of each set, and each of its lanes two runs of 16 columns, 64 apart.
+// Each quad takes one row of each set, and each of its lanes 32 columns of each step.
 // Past the last column, a decoder may give any finite weights. Past the last row, anything.
 #pragma once
 
@@ -27,104 +27,132 @@ inline constexpr int kStageSteps = 2;
 inline constexpr int kStageCols = kStageSteps * kStepCols;
 inline constexpr int kSetRows = 8;
 
-/// A stage of a BF16 row in shared memory. The padding spreads neighbouring rows over the banks.
-inline constexpr int kBf16RowBytes = 2 * kStageCols + 16;
+inline constexpr int kLanePairs = kStepCols / 8;
+inline constexpr int kBf16RowBytes = 2 * kStageCols;
 
 /// The set that this lane fetches.
 __device__ __forceinline__ int own_set() { return lane_index() / 16; }
 
-/// The lane's two runs of a step of a BF16 row.
-struct Bf16Runs {
-  alignas(16) std::uint32_t pairs[2][8];
+/// Keeps a value in a register. ptxas would otherwise derive it again for every stage.
+__device__ __forceinline__ unsigned kept(unsigned value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
 
-  __device__ __forceinline__ void read(const std::uint8_t* row, int step) {
-    const uint4* words = reinterpret_cast<const uint4*>(row) + step * 16 + 2 * lane_in_quad();
+/// A stage in shared memory.
+struct Stage {
+  std::uint8_t* codes;
+  std::uint8_t* scales;
+  std::uint8_t* rows;  ///< The activations.
+};
+
+/// Where a stage of BF16 rows keeps eight columns, so that neighbouring lanes read different banks.
+/// They stay within their 128 bytes, or cp.async would ask L2 for each part of a line separately.
+__device__ __forceinline__ unsigned bf16_offset(unsigned row, unsigned octet) {
+  return row * kBf16RowBytes + (octet ^ octet / 8 % 2 ^ row % 2 * 2) * 16;
+}
+
+/// The lane's part of a step of a BF16 row.
+struct Bf16Step {
+  alignas(16) std::uint32_t pairs[kLanePairs];
+
+  __device__ __forceinline__ Bf16Step(const std::uint8_t* rows, int row, int step) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) reinterpret_cast<uint4*>(pairs)[i] = words[i / 2 * 8 + i % 2];
+    for (int i = 0; i < 4; ++i) {
+      reinterpret_cast<uint4*>(pairs)[i] = *reinterpret_cast<const uint4*>(
+          rows + (bf16_offset(row, 4 * lane_in_quad()) ^ i * 16) + step * 2 * kStepCols);
+    }
   }
 };
 
-/// FP8 in aligned 16-byte words, with one scale for each row and step.
-/// Sixteen lanes copy a row of codes, and each lane one scale.
+/// FP8 in aligned 16-byte words, with one scale for each row and step. Sixteen lanes copy a row of
+/// codes, and each lane one scale.
 class Fp8Words {
-  static constexpr int kCodeBytes = 2 * kSetRows * kStageCols;
+  static constexpr int kStepBytes = kSetRows * kStepCols;  // Of one set.
 
-  /// A scale narrower than a copy comes with the rest of its word.
+  /// A scale narrower than a copy comes with the start of its word.
   struct alignas(8) StagedScale {
     std::uint32_t word;
     std::uint32_t shift;  ///< The bits before it.
   };
 
-  /// Odd rows swap the halves of each step, so that neighbouring quads read different banks.
-  __device__ static int word_offset(int set, int row, int word) {
-    return (set * kSetRows + row) * kStageCols + (word ^ row % 2 * 4) * 16;
-  }
-
  public:
-  static constexpr int kStageBytes = kCodeBytes + kWarp * sizeof(StagedScale);
+  static constexpr int kCodeBytes = 2 * kStageSteps * kStepBytes;
+  static constexpr int kScaleBytes = kWarp * sizeof(StagedScale);
 
   static bool takes(const core::Matrix& matrix, int experts) {
-    const auto is_near = [](std::int64_t bytes) { return bytes >> 31 == 0; };
     const core::Scales& scales = matrix.scales;
+    const auto is_near = [](std::int64_t bytes) { return bytes >> 31 == 0; };
     return matrix.is_aligned(16) && matrix.cols % 16 == 0 && matrix.rows % kSetRows == 0 &&
            scales.constant_over_cols(kStepCols) && is_near(matrix.row_stride_bytes) &&
            is_near(scales.index(experts - 1, matrix.rows - 1, matrix.cols - 1));
   }
 
-  __device__ __forceinline__ Fp8Words(const core::Matrix& matrix, int experts)
-      : matrix_codes_(matrix.data + lane_index() % 16 * 16),
-        expert_stride_bytes_(matrix.expert_stride_bytes),
-        row_stride_bytes_(static_cast<unsigned>(matrix.row_stride_bytes)),
-        last_set_(matrix.rows - kSetRows),
-        cols_(matrix.cols),
-        scales_(matrix.scales),
-        scale_bytes_(core::size_bytes(matrix.scales.dtype)),
-        last_whole_word_(
-            static_cast<int>(scales_.index(experts - 1, matrix.rows - 1, matrix.cols - 1)) -
-            3 / static_cast<int>(scale_bytes_)) {}
+  class Loader {
+   public:
+    __device__ __forceinline__ explicit Loader(const core::Matrix& matrix)
+        : codes_(matrix.data + lane_index() % 16 * 16),
+          expert_stride_bytes_(matrix.expert_stride_bytes),
+          row_stride_bytes_(static_cast<unsigned>(matrix.row_stride_bytes)),
+          last_set_(matrix.rows - kSetRows),
+          cols_(matrix.cols),
+          scales_(matrix.scales),
+          scale_bytes_(kept(core::size_bytes(matrix.scales.dtype))),
+          lane_(kept(lane_index())) {}
 
-  __device__ __forceinline__ void start(int expert, int first_row) {
-    const unsigned row = min(first_row, last_set_);
-    codes_ = matrix_codes_ + static_cast<unsigned>(expert) * expert_stride_bytes_ +
-             std::uint64_t{row} * row_stride_bytes_;
-    scale_index_ = static_cast<unsigned>(scales_.row_index(expert, row + lane_index() % kSetRows));
-  }
+    __device__ __forceinline__ void start(unsigned expert, int row) {
+      const unsigned first = min(row, last_set_);
+      job_codes_ =
+          codes_ + expert * expert_stride_bytes_ + std::uint64_t{first} * row_stride_bytes_;
+      job_scales_ = static_cast<unsigned>(scales_.row_index(expert, first + lane_ % kSetRows));
+    }
 
-  __device__ __forceinline__ void fetch(int col, std::uint8_t* stage) const {
-    const std::uint32_t target = shared_address(stage);
-    const int word = lane_index() % 16;
-    if (col + word * 16 < cols_) {
-      const std::uint64_t policy = cache_policy(Evict::first);
+    __device__ __forceinline__ void fetch(unsigned col, Stage stage) const {
+      if (static_cast<int>(col + lane_ % 16 * 16) < cols_) {
+        const std::uint8_t* source = job_codes_ + col;
+        std::uint32_t target = shared_address(stage.codes) + lane_ / 8 * kStepBytes;
+        asm("" : "+r"(target));  // Keeps the swizzle last: see copy_16.
+        target ^= lane_ % 8 * 16;
 #pragma unroll
-      for (unsigned row = 0; row < kSetRows; ++row) {
-        copy_16(target + word_offset(own_set(), row, word),
-                codes_ + col + std::uint64_t{row} * row_stride_bytes_, policy);
+        for (unsigned row = 0; row < kSetRows; ++row) {
+          copy_16((target ^ row * 16) + row * kStepCols,
+                  source + std::uint64_t{row} * row_stride_bytes_, cache_policy(Evict::first));
+        }
       }
-    }
-    const int block = scales_.col_block(min(col + word / kSetRows * kStepCols, cols_ - 1));
-    const unsigned index = scale_index_ + block * static_cast<unsigned>(scales_.col_stride);
-    const auto address =
-        reinterpret_cast<std::uintptr_t>(scales_.data) + std::uint64_t{index} * scale_bytes_;
-    StagedScale* staged = reinterpret_cast<StagedScale*>(stage + kCodeBytes) + lane_index();
-    if (static_cast<int>(index) <= last_whole_word_) {
-      copy_4(shared_address(staged), reinterpret_cast<const void*>(address & ~std::uintptr_t{3}));
+      const int block = scales_.col_block(min(col + lane_ / kSetRows % 2 * kStepCols, cols_ - 1));
+      const unsigned index = job_scales_ + block * static_cast<unsigned>(scales_.col_stride);
+      const auto address =
+          reinterpret_cast<std::uintptr_t>(scales_.data) + std::uint64_t{index} * scale_bytes_;
+      StagedScale* staged = reinterpret_cast<StagedScale*>(stage.scales) + lane_;
+      copy_start_of_4(shared_address(staged),
+                      reinterpret_cast<const void*>(address & ~std::uintptr_t{3}),
+                      address % 4 + scale_bytes_);
       staged->shift = 8 * (address % 4);
-    } else {
-      const auto* bytes = reinterpret_cast<const std::uint8_t*>(address);
-      *staged = {bytes[0] | unsigned{bytes[scale_bytes_ - 1]} << 8, 0};
     }
-  }
+
+   private:
+    const std::uint8_t* codes_;
+    std::uint64_t expert_stride_bytes_;
+    unsigned row_stride_bytes_;
+    int last_set_;
+    int cols_;
+    core::Scales scales_;
+    unsigned scale_bytes_;
+    unsigned lane_;
+    const std::uint8_t* job_codes_ = nullptr;
+    unsigned job_scales_ = 0;
+  };
 
   class Step {
    public:
-    __device__ __forceinline__ Step(const Fp8Words& decoder, const std::uint8_t* stage, int step) {
-      const float scale = decoder.own_scale(stage);
+    __device__ __forceinline__ Step(DType scale_type, Stage stage, int step) {
+      const float scale = own_scale(scale_type, stage);
 #pragma unroll
       for (int set = 0; set < 2; ++set) {
 #pragma unroll
-        for (int run = 0; run < 2; ++run) {
-          *reinterpret_cast<uint4*>(words_[set][run]) = *reinterpret_cast<const uint4*>(
-              stage + step * kStepCols + word_offset(set, quad_index(), run * 4 + lane_in_quad()));
+        for (int i = 0; i < 2; ++i) {
+          const int word = (2 * lane_in_quad() + i) ^ quad_index();
+          reinterpret_cast<uint4*>(words_[set])[i] = *reinterpret_cast<const uint4*>(
+              stage.codes + (2 * set + step) * kStepBytes + quad_index() * kStepCols + word * 16);
         }
         scales_[set] = __shfl_sync(kAllLanes, scale, set * 16 + step * kSetRows + quad_index());
       }
@@ -132,11 +160,11 @@ class Fp8Words {
 
     /// Moves sign, exponent and mantissa to their BF16 places, which gives the value times 2^-120,
     /// subnormal codes included. The product undoes that exactly. A NaN code reads as 480.
-    __device__ __forceinline__ std::uint32_t pair(int set, int run, int index) const {
+    __device__ __forceinline__ std::uint32_t pair(int set, int index) const {
       std::uint32_t bits;  // Two codes, each sign-extended to 16 bits.
       asm("prmt.b32 %0, %1, 0, %2;"
           : "=r"(bits)
-          : "r"(words_[set][run][index / 2]), "r"(index % 2 == 0 ? 0x9180 : 0xB3A2));
+          : "r"(words_[set][index / 2]), "r"(index % 2 == 0 ? 0x9180 : 0xB3A2));
       asm("mul.bf16x2 %0, %1, %2;" : "=r"(bits) : "r"(bits << 4 & 0x87F087F0U), "r"(0x7B807B80));
       return bits;
     }
@@ -144,76 +172,63 @@ class Fp8Words {
     __device__ __forceinline__ float scale(int set) const { return scales_[set]; }
 
    private:
-    alignas(16) std::uint32_t words_[2][2][4];
+    /// The scale in this lane's place, without a branch on its type.
+    __device__ __forceinline__ static float own_scale(DType type, Stage stage) {
+      const StagedScale staged = reinterpret_cast<const StagedScale*>(stage.scales)[lane_index()];
+      const std::uint32_t bits = staged.word >> staged.shift;
+      const bool e8m0 = type == DType::e8m0;
+      const std::uint32_t moved = type == DType::bf16 ? bits << 16 : e8m0 ? bits << 23 : bits;
+      const float half = core::fp16_to_float(static_cast<std::uint16_t>(bits));
+      const float value = __uint_as_float(max(moved, e8m0 ? __float_as_uint(0x1p-127F) : 0U));
+      return type == DType::fp16 ? half : value;
+    }
+
+    alignas(16) std::uint32_t words_[2][kLanePairs / 2];
     float scales_[2];
   };
-
- private:
-  /// The scale that this lane copied, without a branch on its type.
-  __device__ __forceinline__ float own_scale(const std::uint8_t* stage) const {
-    const StagedScale staged =
-        reinterpret_cast<const StagedScale*>(stage + kCodeBytes)[lane_index()];
-    const std::uint32_t bits = staged.word >> staged.shift;
-    const bool e8m0 = scale_bytes_ == 1;
-    const std::uint32_t moved = bits << (32 - 8 * scale_bytes_) >> (e8m0 ? 1 : 0);
-    const float half = core::fp16_to_float(static_cast<std::uint16_t>(bits));
-    const float value = __uint_as_float(max(moved, e8m0 ? __float_as_uint(0x1p-127F) : 0U));
-    return scales_.dtype == DType::fp16 ? half : value;
-  }
-
-  const std::uint8_t* matrix_codes_;
-  std::uint64_t expert_stride_bytes_;
-  unsigned row_stride_bytes_;
-  int last_set_;
-  int cols_;
-  core::Scales scales_;
-  unsigned scale_bytes_;
-  int last_whole_word_;  ///< The word of any later scale may reach past the tensor's end.
-  const std::uint8_t* codes_ = nullptr;
-  unsigned scale_index_ = 0;
 };
 
 /// FP8 at any alignment, with any scale blocks. Each weight is scaled, then rounded to BF16.
 /// Two lanes convert each row.
-class Fp8Bytes {
- public:
-  static constexpr int kStageBytes = 2 * kSetRows * kBf16RowBytes;
+struct Fp8Bytes {
+  static constexpr int kCodeBytes = 2 * kSetRows * kBf16RowBytes;
+  static constexpr int kScaleBytes = 0;
 
-  __device__ Fp8Bytes(const core::Matrix& matrix, int /*experts*/) : matrix_(matrix) {}
+  class Loader {
+   public:
+    __device__ explicit Loader(const core::Matrix& matrix) : matrix_(matrix) {}
 
-  __device__ void start(int expert, int first_row) {
-    expert_ = expert;
-    row_ = min(first_row + lane_index() / 2 % kSetRows, matrix_.rows - 1);
-  }
-
-  __device__ __forceinline__ void fetch(int col, std::uint8_t* stage) const {
-    auto* values = reinterpret_cast<std::uint16_t*>(stage + lane_index() / 2 * kBf16RowBytes);
-#pragma unroll 2
-    for (int i = lane_index() % 2; i < kStageCols; i += 2) {
-      const float value = col + i < matrix_.cols ? matrix_.value(expert_, row_, col + i) : 0.0F;
-      values[i] = core::float_to_bf16(value);
+    __device__ void start(int expert, int row) {
+      expert_ = expert;
+      row_ = min(row + lane_index() / 2 % kSetRows, matrix_.rows - 1);
     }
-  }
+
+    __device__ __forceinline__ void fetch(int first_col, Stage stage) const {
+#pragma unroll 1
+      for (int i = lane_index() % 2; i < kStageCols; i += 2) {
+        const int col = first_col + i;
+        reinterpret_cast<std::uint16_t*>(stage.codes +
+                                         bf16_offset(lane_index() / 2, i / 8))[i % 8] =
+            col < matrix_.cols ? core::float_to_bf16(matrix_.value(expert_, row_, col)) : 0;
+      }
+    }
+
+   private:
+    const core::Matrix& matrix_;
+    int expert_ = 0;
+    int row_ = 0;
+  };
 
   class Step {
    public:
-    __device__ __forceinline__ Step(const Fp8Bytes&, const std::uint8_t* stage, int step) {
-      sets_[0].read(stage + quad_index() * kBf16RowBytes, step);
-      sets_[1].read(stage + (kSetRows + quad_index()) * kBf16RowBytes, step);
-    }
-    __device__ std::uint32_t pair(int set, int run, int index) const {
-      return sets_[set].pairs[run][index];
-    }
+    __device__ __forceinline__ Step(DType, Stage stage, int step)
+        : sets_{{stage.codes, quad_index(), step}, {stage.codes, kSetRows + quad_index(), step}} {}
+    __device__ std::uint32_t pair(int set, int index) const { return sets_[set].pairs[index]; }
     __device__ float scale(int) const { return 1.0F; }
 
    private:
-    Bf16Runs sets_[2];
+    Bf16Step sets_[2];
   };
-
- private:
-  const core::Matrix& matrix_;
-  int expert_ = 0;
-  int row_ = 0;
 };
 
 }  // namespace octomoe::cuda::decode

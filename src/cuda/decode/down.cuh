@@ -10,12 +10,15 @@ namespace octomoe::cuda::decode {
 
 class DownJobs {
  public:
-  DownJobs() = default;
   __device__ __forceinline__ DownJobs(const Params& params, int groups)
       : params_(&params),
         groups_(groups),
-        tiles_(groups == 0 ? 0 : params.own_share(params.tiles)) {
-    skip(warp_index() >> params.stream.team_shift);
+        tiles_(groups == 0 ? 0 : params.own_share(params.tiles)),
+        tile_step_(params.stream.teams() / max(groups, 1)),
+        group_step_(params.stream.teams() - tile_step_ * groups) {
+    const int team = math_warp() >> params.stream.team_shift;
+    tile_ = team / max(groups, 1);
+    group_ = team - tile_ * groups;
   }
 
   /// The first output of the block's tile number `tile`.
@@ -27,19 +30,21 @@ class DownJobs {
   __device__ int group() const { return group_; }
   __device__ int tile() const { return tile_; }
   __device__ int first_row(int set) const { return first_output(*params_, tile_) + set * kSetRows; }
-  __device__ void next() { skip(params_->stream.teams()); }
-
- private:
-  __device__ __forceinline__ void skip(int jobs) {
-#pragma unroll 1
-    for (group_ += jobs; group_ >= groups_ && !done(); group_ -= groups_) ++tile_;
+  __device__ void next() {
+    group_ += group_step_;
+    const bool carry = group_ >= groups_;
+    group_ -= carry ? groups_ : 0;
+    tile_ += tile_step_ + (carry ? 1 : 0);
   }
 
+ private:
   const Params* params_;
   int groups_;
   int tiles_;
-  int tile_ = 0;
-  int group_ = 0;
+  int tile_step_;
+  int group_step_;
+  int tile_;
+  int group_;
 };
 
 /// Writes the outputs of `tiles` tiles, whose entries are [tile][slot][warp of the team].
@@ -53,7 +58,7 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
   const int tile_shift = 32 - __clz(tiles - 1);
   const unsigned count = (batch.combine ? batch.tokens : batch.slots()) * kTileRows << tile_shift;
 #pragma unroll 1
-  for (unsigned index = threadIdx.x; index < count; index += blockDim.x) {
+  for (unsigned index = threadIdx.x; index < count; index += kMathThreads) {
     const int tile = index / kTileRows & ((1 << tile_shift) - 1);
     const int out_row = index / kTileRows >> tile_shift;
     const int output = DownJobs::first_output(params, first_tile + tile) + index % kTileRows;
@@ -82,23 +87,28 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
 /// Every block of gate_up has started, or this one could not have, so the cue will come.
 /// The wait is bounded all the same, in case the caller lets something else write the workspace.
 __device__ __forceinline__ void await_cue(const Params& params) {
-  if (threadIdx.x == 0) {
+  if (threadIdx.x == kMathThreads) {
 #pragma unroll 1
-    for (int polls = 1 << 14; polls > 0 && params.cues[blockIdx.x] != Cue::go; --polls)
+    for (int polls = 1 << 14; polls > 0 && params.cues[blockIdx.x] != Cue::go; --polls) {
       __nanosleep(100);
+    }
   }
-  __syncthreads();
+  asm volatile("bar.sync 2, %0;" ::"n"(kThreads - kMathThreads) : "memory");
+}
+
+__device__ __forceinline__ void sync_math_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kMathThreads) : "memory");
 }
 
 template <class Decoder>
-__global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(kDownRegisters) down_kernel(const __grid_constant__ Params params) {
   const Shared shared(params.layout);
   const core::Layer& layer = params.layer;
   const core::Batch& batch = params.batch;
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
   warm_up(params);
-  WarpStream<Decoder, DownJobs> warp(stream, layer.down, layer.experts(), groups, shared.rings);
+  shared.rings.init(stream);
   groups.reset(layer.experts());
   // The last warps fetch these, while the first fetch the ids.
 #pragma unroll 1
@@ -110,16 +120,22 @@ __global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant
   const int live_tokens = batch.live();
   DownJobs jobs(params, *groups.count);
 
-  await_cue(params);
-  warp.template start<true, false>(jobs);
+  if (split_roles<kDownRegisters>()) {
+    Feeder<Decoder, DownJobs> feeder(stream, shared.rings, groups, layer.down);
+    await_cue(params);
+    feeder.fetch_early(jobs);
+    take_turn();
+    feeder.run(jobs, stream.depth);
+    return;
+  }
   take_turn();
-  warp.template start<false, true>(jobs);
 
-  const int part = warp_index() & (stream.team_warps() - 1);
+  Multiplier<Decoder> warp(stream, shared.rings, layer.down.scales.dtype);
+  const int part = math_warp() & (stream.team_warps() - 1);
   const int own_tiles = params.own_share(params.tiles);
 #pragma unroll 1
   for (int first = 0; first < own_tiles; first += params.round) {
-    if (first != 0) __syncthreads();  // The entries are free again.
+    if (first != 0) sync_math_warps();  // The entries are free again.
 #pragma unroll 1
     for (; !jobs.done() && jobs.tile() < first + params.round; jobs.next()) {
       const Sums sums = warp.multiply();
@@ -131,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant
         if (slot >= 0) sums.store(i, shared.entries[entry]);
       }
     }
-    __syncthreads();  // The entries are complete.
+    sync_math_warps();  // The entries are complete.
     combine_tiles(params, shared, first, min(params.round, own_tiles - first), live_tokens);
   }
 }

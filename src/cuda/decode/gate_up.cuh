@@ -9,10 +9,9 @@ namespace octomoe::cuda::decode {
 
 class GateUpJobs {
  public:
-  GateUpJobs() = default;
   __device__ __forceinline__ GateUpJobs(const Params& params, int groups)
       : params_(&params),
-        index_((warp_index() >> params.stream.team_shift) * params.blocks + blockIdx.x),
+        index_((math_warp() >> params.stream.team_shift) * params.blocks + blockIdx.x),
         end_(groups * params.tiles) {}
 
   __device__ bool done() const { return index_ >= end_; }
@@ -50,27 +49,43 @@ __device__ __forceinline__ void store_activations(const Params& params, int expe
   }
 }
 
+/// Brings into L2 what stands before the first product.
+__device__ __forceinline__ void prefetch_inputs(const Params& params) {
+  const Stream& stream = params.stream;
+  if (threadIdx.x < params.batch.tokens) prefetch_line(params.batch.ids.address(threadIdx.x));
+  const int token = blockIdx.x % params.batch.tokens;
+  const int col = threadIdx.x * kLineBytes / sizeof(std::uint16_t);
+  if (col < stream.cols) prefetch_line(stream.activations + token * stream.activation_stride + col);
+}
+
 template <class Decoder>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __maxnreg__(kGateUpRegisters)
     gate_up_kernel(const __grid_constant__ Params params) {
   const Shared shared(params.layout);
   const core::Layer& layer = params.layer;
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
   warm_up(params);
-  WarpStream<Decoder, GateUpJobs> warp(stream, own_set() == 0 ? layer.gate : layer.up,
-                                       layer.experts(), groups, shared.rings);
+  const core::Matrix& matrix = own_set() == 0 ? layer.gate : layer.up;
+  shared.rings.init(stream);
   groups.reset(layer.experts());
+  prefetch_inputs(params);
   wait_for_predecessor();
-  if (threadIdx.x == 0) params.cues[blockIdx.x] = Cue::wait;
+  if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::wait;
   groups.find(layer.subset, params.batch, stream.group_width);
   GateUpJobs jobs(params, *groups.count);
-  warp.template start<true, true>(jobs);
+  if (split_roles<kGateUpRegisters>()) {
+    let_successor_start();
+    Feeder<Decoder, GateUpJobs>(stream, shared.rings, groups, matrix).run(jobs, 0);
+    if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::go;
+    return;
+  }
   let_successor_start();
 
-  const int team = warp_index() >> stream.team_shift;
+  Multiplier<Decoder> warp(stream, shared.rings, matrix.scales.dtype);
+  const int team = math_warp() >> stream.team_shift;
   const int team_threads = kWarp << stream.team_shift;
-  const int part = warp_index() & (stream.team_warps() - 1);
+  const int part = math_warp() & (stream.team_warps() - 1);
 
 #pragma unroll 1
   for (int turn = 0; !jobs.done(); jobs.next(), ++turn) {
@@ -103,7 +118,6 @@ __global__ void __launch_bounds__(kThreads, 2)
       store_activations(params, groups.expert[jobs.group()], slot, jobs.first_row(0) + row, total);
     }
   }
-  if (threadIdx.x == 0) params.cues[blockIdx.x] = Cue::go;
 }
 
 }  // namespace octomoe::cuda::decode

@@ -4,16 +4,21 @@
 //   down:     y[token, :] = sum over the token's slots of w * h[slot] * down[e]^T
 //
 // Nothing is quantised, so no maximum spans features, tiles can be 16 weight rows, and no sum
-// crosses blocks. Each kernel has one block on every multiprocessor. With narrow groups the two
+// crosses blocks. Each kernel has at most one block on a multiprocessor. With narrow groups the two
 // fit side by side.
 #pragma once
 
-#include "cuda/decode/groups.cuh"
-#include "cuda/decode/stream.cuh"
+#include "cuda/decode/feeder.cuh"
+#include "cuda/decode/multiplier.cuh"
 
 namespace octomoe::cuda::decode {
 
 inline constexpr int kTileRows = 2 * kSetRows;
+
+/// For each thread. Together they fill a multiprocessor, and two blocks of gate_up do not fit on
+/// one.
+inline constexpr int kGateUpRegisters = 72;
+inline constexpr int kDownRegisters = 56;
 
 /// Where a block's arrays start in its shared memory, whose size depends on the batch.
 struct SharedLayout {
@@ -23,14 +28,15 @@ struct SharedLayout {
   int count;
   int weights;
   int entries;
-  int rings;
+  int barriers;
+  int sides;
 };
 
 struct Shared {
   Groups groups;
   float* weights;  ///< Each slot's routing weight, for down.
   Entry* entries;
-  std::uint8_t* rings;
+  Rings rings;
 
   __device__ __forceinline__ explicit Shared(const SharedLayout& layout) {
     extern __shared__ __align__(128) std::uint8_t memory[];
@@ -40,17 +46,19 @@ struct Shared {
     place(groups.members, layout.members);
     place(groups.expert, layout.expert);
     place(groups.slot_expert, layout.slot_expert);
-    place(groups.latest, layout.rings);  // The rings are not yet in use.
+    place(groups.latest, 0);  // The rings are not yet in use.
     place(groups.count, layout.count);
     place(weights, layout.weights);
     place(entries, layout.entries);
-    place(rings, layout.rings);
+    place(rings.codes, 0);
+    place(rings.sides, layout.sides);
+    place(rings.barriers, layout.barriers);
   }
 };
 
-/// Tells a down block that the gate_up block of the same index has finished. Its first weights then
-/// keep the memory busy while h changes hands; any sooner, they would delay gate_up's. It orders no
-/// data, so a stale value costs only time.
+/// Tells a down block that the gate_up block of the same index has asked for its last weights.
+/// Down's first then keep the memory busy while h changes hands; any sooner, they would delay
+/// gate_up's. It orders no data, so a stale value costs only time.
 enum class Cue : int { wait, go };
 
 struct Params {
@@ -76,7 +84,7 @@ __device__ __forceinline__ void warm_up(const Params& params) {
   constexpr int kLineWords = 64 / sizeof(int);
   int bits = 0;
   for (int i = warp_index() * kLineWords; i < sizeof(Params) / sizeof(int);
-       i += kWarps * kLineWords) {
+       i += 2 * kWarps * kLineWords) {
     bits |= reinterpret_cast<const int*>(&params)[i];
   }
   if (bits == 0x1E3779B9) __nanosleep(1);  // Any use keeps the loads.

@@ -1,7 +1,7 @@
 // Talking to the other block of a cluster of two.
 #pragma once
 
-#include "cuda/sm90/async.cuh"
+#include "cuda/async.cuh"
 
 namespace octomoe::cuda::sm90 {
 

@@ -1,15 +1,10 @@
-// The last kernel of the wgmma pipeline:
+// The last kernel of the wgmma pipeline. It combines the last band of outputs, which is often the
+// only one. One warp takes 512 columns of one token.
 //
-//   y[token, :] = add[token, :] + scale * sum over k of w[token, k] * partials[row of slot (token,
-//   k), :]
-//
-// in FP32 and in the order of k, so that the bits repeat. One warp takes 512 columns of one token.
 // Memory traffic is the limit, so partials that are still in L2 are dropped there once read.
 #include "cuda/cache.cuh"
 #include "cuda/dependency.cuh"
-#include "cuda/octet.cuh"
-#include "cuda/sm90/params.h"
-#include "cuda/warp.cuh"
+#include "cuda/sm90/combine.cuh"
 
 namespace octomoe::cuda::sm90 {
 namespace {
@@ -18,6 +13,11 @@ constexpr int kThreads = 128;
 constexpr int kOctets = 2;
 constexpr int kPieceCols = kOctets * kWarpOctetCols;
 constexpr int kSlotsInFlight = 4;
+
+struct CombineParams : Params {
+  int first_output;
+  core::Divisor row_pieces;
+};
 
 /// Adds `count` slots of a token, from `first_k` on, to `sums`, in the partials' own order.
 __device__ __forceinline__ void add_slots(const Params& params, int token, int first_k, int count,
@@ -28,7 +28,7 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
   float own_weight = 0;
   if (lane_index() < count) {
     own_row = buffers.slot_rows[token * batch.top_k + first_k + lane_index()];
-    own_weight = batch.factors(token, first_k + lane_index()).output;
+    own_weight = buffers.slot_weights[token * batch.top_k + first_k + lane_index()];
   }
   unsigned pending = __ballot_sync(kAllLanes, own_row >= 0);
   wait_for_predecessor();
@@ -55,12 +55,7 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
 #pragma unroll
     for (int s = 0; s < kSlotsInFlight; ++s) {
 #pragma unroll
-      for (int i = 0; i < kOctets; ++i) {
-        Octet values;
-        unpack(bits[s][i], DType::bf16, values);
-#pragma unroll
-        for (int j = 0; j < 8; ++j) sums[i][j] += weights[s] * values[j];
-      }
+      for (int i = 0; i < kOctets; ++i) add_term(sums[i], weights[s], bits[s][i]);
     }
   }
   if (!buffers.keep_in_l2) return;
@@ -74,31 +69,13 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
   }
 }
 
-/// Undoes the order of kPartialRun. A lane holds (g, j) for its two g; it wants its own j.
-__device__ __forceinline__ void restore_order(Octet& values) {
-  float even[4] = {values[0], values[1], values[2], values[3]};
-  float odd[4] = {values[4], values[5], values[6], values[7]};
-  transpose_quad(even);
-  transpose_quad(odd);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    values[2 * i] = even[i];
-    values[2 * i + 1] = odd[i];
-  }
-}
-
-__host__ __device__ int out_rows(const core::Batch& batch) {
-  return batch.combine ? batch.tokens : batch.slots();
-}
-
 __global__ void __launch_bounds__(kThreads, 6)
-    combine_kernel(const __grid_constant__ Params params) {
+    combine_kernel(const __grid_constant__ CombineParams params) {
   const core::Batch& batch = params.batch;
-  const int hidden = params.layer.hidden();
-  const int row_pieces = core::ceil_div(hidden, kPieceCols);
-  for_each_by_warp(out_rows(batch) * row_pieces, [&](int piece) {
-    const int row = piece / row_pieces;
-    const int col = piece % row_pieces * kPieceCols + lane_index() * 8;
+  for_each_by_warp(batch.out_rows() * params.row_pieces, [&](int piece) {
+    const int row = params.row_pieces.quotient(piece);
+    const int col =
+        params.first_output + params.row_pieces.remainder(piece) * kPieceCols + lane_index() * 8;
     const int token = batch.combine ? row : batch.top_k.quotient(row);
     const bool live = token < batch.live();
 
@@ -109,24 +86,16 @@ __global__ void __launch_bounds__(kThreads, 6)
       add_slots(params, token, k, end_k - k, col, sums);
     }
     take_turn();
-
-    Octet results[kOctets] = {};
-    if (batch.add && live) load_octets(batch.add, token, col, hidden, results);
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      restore_order(sums[i]);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) results[i][j] += sums[i][j] * batch.scale;
-      store_octet(batch.out, row, col + i * kWarpOctetCols, hidden, results[i]);
-    }
+    store_outputs(params, row, col, live, sums);
   });
 }
 
 }  // namespace
 
-void combine(const Queue& queue, const Params& params) {
-  const int pieces = out_rows(params.batch) * core::ceil_div(params.layer.hidden(), kPieceCols);
-  queue.launch(combine_kernel, {core::ceil_div(pieces, kThreads / kWarp), kThreads}, params);
+void combine(const Queue& queue, const Params& params, int first_output) {
+  const int row_pieces = core::ceil_div(params.layer.hidden() - first_output, kPieceCols);
+  const int blocks = core::ceil_div(params.batch.out_rows() * row_pieces, kThreads / kWarp);
+  queue.launch(combine_kernel, {blocks, kThreads}, CombineParams{params, first_output, row_pieces});
 }
 
 }  // namespace octomoe::cuda::sm90

@@ -14,6 +14,8 @@
 // warp 1       publishes finished items      scheduler.cuh
 // warps 2-3    load                          loader.cuh
 // warps 4-11   multiply                      wide_tile.cuh, narrow_tile.cuh, epilogue.cuh
+//
+// The same warps also combine finished bands of outputs: see order.h and combine_item.cuh.
 #include "cuda/dependency.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/loader.cuh"
@@ -56,8 +58,11 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared&
   for (Ring<kItems> items;; items.advance()) {
     shared.item_ready[items.index()].wait(items.filled());
     const Item& item = shared.items[items.index()];
-    const int rows = uniform(item.phase == Phase::stop ? 0 : item.rows);
-    if (rows > kMaxNarrowRows) {
+    const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
+    const int rows = uniform(phase == Phase::stop ? 0 : item.rows);
+    if (phase == Phase::combine) {
+      combine_item(params, shared, item, warp, stages);
+    } else if (rows > kMaxNarrowRows) {
       multiply_item<WideTile>(params, shared, item, warp, stages);
     } else if (rows > 32) {
       multiply_item<NarrowTile<kMaxNarrowRows>>(params, shared, item, warp, stages);
@@ -68,7 +73,7 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared&
     }
     __syncwarp();
     if (lane_index() == 0) shared.item_done[items.index()].arrive();
-    if (rows == 0) return;
+    if (phase == Phase::stop) return;
   }
 }
 
@@ -78,9 +83,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.init_barriers();
-  if (warp == 1 && lane_index() < 3) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&params.operands[lane_index()].map) : "memory");
-  }
+  if (warp == 1 && lane_index() < 3) prefetch_map(params.operands[lane_index()].map);
   __syncthreads();
   if (params.schedule.cluster_blocks == 2) sync_cluster();  // Both blocks' barriers exist.
   take_turn();

@@ -9,12 +9,10 @@
 #pragma once
 
 #include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/combine_item.cuh"
 #include "cuda/sm90/shared.cuh"
 
 namespace octomoe::cuda::sm90 {
-
-/// The scheduler describes the next item during this many steps. With 16 nothing was faster.
-inline constexpr int kLookaheadSteps = 8;
 
 /// One thread's part of an item's rows. Where they lie is kept in registers: while wgmma runs, a
 /// read of shared memory before each copy would make the loaders the slowest part of the kernel.
@@ -90,6 +88,10 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     // All is copied out, because the item may be reused as soon as its last stage is full.
     const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
     if (phase == Phase::stop) return;
+    if (phase == Phase::combine) {
+      load_pieces(params, shared, item, half, stages);
+      continue;
+    }
     const bool down = phase == Phase::down;
     RowLoader rows(down ? params.buffers.h : params.buffers.x, item, half * kWarp + lane_index());
     const bool boxed = has_sorted_rows(params, phase) && uniform(item.rows) > kMaxNarrowRows;
@@ -102,7 +104,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
         cache_policy(uniform(item.weights_read_once) ? Evict::first : Evict::normal);
     int output = half_row(is_paired(params, phase), uniform(item.first_output), half);
     int left = uniform(item.output_tiles * item.steps);
-    const int want_at = half == 0 ? min(left, kLookaheadSteps) : 0;
+    const int want_at = min(left, kLookaheadSteps);
     const std::uint64_t row_policy =
         cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::normal);
     if (boxed) fence_global_for_tma();  // Other blocks wrote the rows with ordinary stores.

@@ -1,7 +1,8 @@
 // What the kernels of the wgmma pipeline hand to each other.
 //
 //   prepare  quantises x, sorts the slots by expert, and cuts each expert's rows into tiles
-//   gemm     gate/up, activation, requantisation and down, for every tile
+//   gemm     gate/up, activation, requantisation and down, for every tile; it also combines all
+//            bands of outputs but the last
 //   combine  adds each token's partial results in the order of its ids
 #pragma once
 
@@ -13,6 +14,7 @@
 #include "core/batch.h"
 #include "core/layer.h"
 #include "cuda/runtime.h"
+#include "cuda/sm90/order.h"
 
 namespace octomoe::cuda::sm90 {
 
@@ -40,6 +42,22 @@ inline constexpr int kPartialRun = 32;
 /// The sort divides the slots into at most this many segments, one for each block.
 inline constexpr int kMaxSegments = 64;
 
+inline constexpr int kMaxBands = 32;
+inline constexpr int kMaxCombineSlots = 512;  ///< In one item.
+inline constexpr int kStagePieces = 64;       ///< See combine_item.cuh.
+inline constexpr int kPieceBytes = kTileOutputs * sizeof(std::uint16_t);
+
+inline int steps(int cols) { return core::ceil_div(cols, kStepCols); }
+
+inline bool has_channel_scales(const core::Matrix& matrix) {
+  return matrix.scales.block_cols == core::kWholeAxis &&
+         !matrix.scales.constant_over_rows(kScaleRows);
+}
+
+inline bool has_output_terms(const core::Matrix& matrix) {
+  return has_channel_scales(matrix) || matrix.bias;
+}
+
 struct alignas(8) SortedRow {
   int token;
   float weight;
@@ -51,11 +69,14 @@ struct alignas(16) TileOwner {
   int first_row;
   int rows;
   int first_tile;
+
+  [[nodiscard]] OCTOMOE_INLINE int tiles() const { return core::ceil_div(rows, kTileRows); }
 };
 
 struct Counters {
   int tiles;
   int next_ticket;
+  alignas(128) int down_done[kMaxBands];  ///< The items of each band that have been published.
 };
 
 /// FP8 rows, padded with zeros to whole steps, with an FP32 scale for each row and step.
@@ -73,6 +94,7 @@ struct Buffers {
   int* gate_up_done;  ///< For each row tile, how many of its gate/up items have been published.
   SortedRow* rows;
   int* slot_rows;       ///< Each live slot's sorted row, or -1 if it is skipped.
+  float* slot_weights;  ///< What each live slot's partial result is multiplied by.
   int* segment_counts;  ///< [kMaxSegments, experts].
   /// By token, or with `x_is_sorted` by sorted row. Each sorted row then lies where its partial
   /// result is going to: down starts on a row tile only when gate/up has finished with it.
@@ -90,12 +112,12 @@ struct Params {
   Buffers buffers;
 };
 
-/// How the GEMMs are cut into items, and in what order those are handed out.
-struct Schedule {
-  int gate_up_items;   ///< For each row tile.
-  int down_items;      ///< For each row tile.
-  int down_span;       ///< The output tiles in one down item.
-  int cluster_blocks;  ///< 1, or 2 to share the loads of weights.
+/// How a combine item is cut into stages: see combine_item.cuh.
+struct Units {
+  core::Divisor terms;  ///< The slots in each row of the output.
+  core::Divisor per_row;
+  int per_stage;
+  int steps;  ///< Of every item, so that both blocks of a cluster stay at the same stage.
 };
 
 /// A weight matrix, as the GEMM kernel reads it.
@@ -109,6 +131,7 @@ struct Operand {
 
 struct GemmParams : Params {
   Schedule schedule;
+  Units units;
   std::array<Operand, 3> operands;  ///< Gate, up and down.
   /// Rows in sorted order. A box is one step of half a tile.
   CUtensorMap x_map;
@@ -117,6 +140,7 @@ struct GemmParams : Params {
 
 void prepare(const Queue& queue, const Params& params, bool stage_x);
 void gemm(const Queue& queue, const GemmParams& params);
-void combine(const Queue& queue, const Params& params);
+/// Combines the outputs from `first_output` on.
+void combine(const Queue& queue, const Params& params, int first_output);
 
 }  // namespace octomoe::cuda::sm90

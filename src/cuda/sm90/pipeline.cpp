@@ -5,6 +5,7 @@
 #include "core/arena.h"
 #include "core/backend.h"
 #include "cuda/sm90/params.h"
+#include "cuda/sm90/schedule.h"
 #include "cuda/sm90/tensor_map.h"
 
 namespace octomoe::cuda::sm90 {
@@ -13,51 +14,27 @@ namespace {
 /// A chunk's rows and partial results take at most this much of the workspace.
 constexpr std::int64_t kChunkBytes = std::int64_t{11} << 28U;
 
-/// L2 cannot keep this much, but on an H100 asking it to was faster up to here, and slower beyond.
-constexpr std::int64_t kKeptPartialBytes = 500'000'000;
-
-int steps(int cols) { return core::ceil_div(cols, kStepCols); }
-
-/// The items of one row tile.
-int gate_up_items(const core::Layer& layer) {
-  return core::ceil_div(layer.intermediate(), layer.activation.gated ? kHalfOutputs : kTileOutputs);
-}
-
-/// Whether many experts will have more than one row tile. The limit is then no longer memory but
-/// the link between L2's two halves, which weights cross twice as often if two blocks each load
-/// them.
-bool fills_tiles(const core::Layer& layer, std::int64_t slots) {
-  return slots >= layer.subset.total * (kTileRows - 16);
-}
-
-/// Whether to write a copy of each token for each of its slots, so that TMA can load the rows.
-/// On an H100 a gathered wide stage takes a quarter longer, which outweighs the copy when each row
-/// is loaded for many items.
-bool sorts_x(const core::Layer& layer, std::int64_t slots) {
-  return fills_tiles(layer, slots) && gate_up_items(layer) >= 8;
-}
-
 Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_k,
-              const Tuning& tuning) {
+              const Choices& choices) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
   const std::int64_t tiles = slots / kTileRows + std::min<std::int64_t>(layer.experts(), slots);
   const std::int64_t x_steps = steps(layer.hidden());
   const std::int64_t h_steps = steps(layer.intermediate());
   const int partial_stride = core::round_up(layer.hidden(), kTileOutputs);
-  const std::int64_t local_slots = slots * layer.experts() / layer.subset.total;
   // Both forms of x have their room, so that a workspace also serves any smaller batch.
   Buffers buffers{.counters = arena.take<Counters>(1),
                   .tiles = arena.take<TileOwner>(tiles),
                   .gate_up_done = arena.take<int>(tiles),
                   .rows = arena.take<SortedRow>(slots),
                   .slot_rows = arena.take<int>(slots),
+                  .slot_weights = arena.take<float>(slots),
                   .segment_counts = arena.take<int>(std::int64_t{kMaxSegments} * layer.experts()),
                   .x = {.codes = arena.take<std::uint8_t>(tokens * x_steps * kStepCols),
                         .stride = x_steps * kStepCols,
                         .scales = arena.take<float>(slots * x_steps),
                         .scale_row_stride = x_steps,
                         .scale_step_stride = 1},
-                  .x_is_sorted = tuning.sort_x.value_or(sorts_x(layer, slots)),
+                  .x_is_sorted = choices.sort_x,
                   .h = {.codes = arena.take<std::uint8_t>(slots * h_steps * kStepCols),
                         .stride = h_steps * kStepCols,
                         .scales = arena.take<float>(slots * h_steps),
@@ -65,8 +42,7 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
                         .scale_step_stride = slots},
                   .partials = arena.take<std::uint16_t>(slots * partial_stride),
                   .partial_stride = partial_stride,
-                  .keep_in_l2 = tuning.keep_in_l2.value_or(local_slots * partial_stride * 2 <=
-                                                           kKeptPartialBytes)};
+                  .keep_in_l2 = choices.keep_in_l2};
   if (buffers.x_is_sorted) {
     buffers.x.codes = reinterpret_cast<std::uint8_t*>(buffers.partials);
     buffers.x.stride = partial_stride * std::int64_t{2};
@@ -76,29 +52,15 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, int tokens, int top_
   return buffers;
 }
 
-bool has_channel_scales(const core::Matrix& matrix) {
-  return matrix.scales.block_cols == core::kWholeAxis &&
-         !matrix.scales.constant_over_rows(kScaleRows);
-}
-
-bool has_output_terms(const core::Matrix& matrix) {
-  return has_channel_scales(matrix) || matrix.bias;
-}
-
 Operand make_operand(const core::Matrix& matrix, int experts, bool stream) {
   return {weight_map(matrix, experts, stream), matrix, steps(matrix.cols),
           has_channel_scales(matrix), has_output_terms(matrix)};
 }
 
-Schedule make_schedule(const core::Layer& layer, bool pair_blocks) {
-  const int down_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
-  const int span =
-      std::min(core::ceil_div(kMinItemSteps, steps(layer.intermediate())),
-               has_output_terms(layer.down) ? std::min(kMaxTermTiles, down_tiles) : down_tiles);
-  return {.gate_up_items = gate_up_items(layer),
-          .down_items = core::ceil_div(down_tiles, span),
-          .down_span = span,
-          .cluster_blocks = pair_blocks ? 2 : 1};
+Units make_units(const Schedule& schedule, int terms) {
+  const int per_stage = kStagePieces / terms;
+  return {terms, schedule.band_tiles(), per_stage,
+          core::ceil_div(schedule.combine_rows * schedule.band_tiles(), per_stage)};
 }
 
 /// Whether the caller's x is already what the GEMM reads.
@@ -140,14 +102,16 @@ std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          const Tuning& tuning, std::byte* workspace) {
   core::Arena arena(workspace);
-  const Buffers buffers = carve(arena, layer, batch.tokens, batch.top_k, tuning);
-  const bool pair_blocks =
-      queue.sms() > 1 && tuning.pair_blocks.value_or(fills_tiles(layer, batch.slots()));
+  const Choices choices = choose(layer, batch.slots(), tuning);
+  const Buffers buffers = carve(arena, layer, batch.tokens, batch.top_k, choices);
+  const int terms = batch.slots() / batch.out_rows();
+  const Schedule schedule = make_schedule(layer, batch.slots(), terms, choices);
   const auto operand = [&](const core::Matrix& matrix) {
-    return make_operand(matrix, layer.experts(), !pair_blocks);
+    return make_operand(matrix, layer.experts(), !choices.pair_blocks);
   };
   GemmParams params{{layer, batch, buffers},
-                    make_schedule(layer, pair_blocks),
+                    schedule,
+                    make_units(schedule, terms),
                     {operand(layer.gate), operand(layer.up), operand(layer.down)},
                     buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},
                     row_map(buffers.h, batch.slots())};
@@ -160,7 +124,7 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
   }
   prepare(queue, params, !ready);
   gemm(queue, params);
-  combine(queue, params);
+  combine(queue, params, (schedule.bands - 1) * schedule.band_tiles() * kTileOutputs);
 }
 
 }  // namespace octomoe::cuda::sm90

@@ -32,6 +32,7 @@ OCTOMOE_INLINE int tickets_per_tile(int columns, int cluster_blocks) {
 
 /// `ticket` counts within an expert of `tiles` row tiles, and `rank` within the cluster.
 OCTOMOE_INLINE Placement place(int ticket, int tiles, int columns, int cluster_blocks, int rank) {
+  if (tiles == 1 && cluster_blocks == 1) return {0, ticket, false, false};  // Saves the divisions.
   const int tile_tickets = tickets_per_tile(columns, cluster_blocks);
   // Equal panels, so that a remainder does not read all the weights again for itself.
   const int full_panel =

@@ -1,75 +1,113 @@
-// The scheduler warp claims work and describes it; the publisher announces finished gate/up items.
+// The scheduler warp claims work and describes it; the publisher announces finished items.
 //
-// Items are claimed from one atomic counter, all of gate/up before any of down. So a block only
-// ever waits for work that a running block has claimed, and the kernel needs no promise that its
-// blocks are resident together.
+// Items are claimed from one atomic counter, in the order of order.h. So a block only ever waits
+// for work that a running block has claimed, and the kernel needs no promise that its blocks are
+// resident together.
 #pragma once
 
 #include <cuda/atomic>
 
 #include "cuda/sm90/cluster.cuh"
-#include "cuda/sm90/placement.h"
+#include "cuda/sm90/combine_item.cuh"
 #include "cuda/sm90/shared.cuh"
 
 namespace octomoe::cuda::sm90 {
 
-/// Fills in the item's header, and returns false if the ticket is void.
-__device__ __forceinline__ bool place_item(const GemmParams& params, int tiles, int ticket,
-                                           Item& item) {
+using DeviceCounter = ::cuda::atomic_ref<int, ::cuda::thread_scope_device>;
+
+__device__ __forceinline__ void place_combine(const GemmParams& params, int tiles, Turn turn,
+                                              Item& item) {
+  const Schedule& schedule = params.schedule;
+  item.first_row = (turn.index * schedule.cluster_blocks + cluster_rank()) * schedule.combine_rows;
+  item.rows = max(0, min(schedule.combine_rows, params.batch.out_rows() - item.first_row));
+  item.first_output = turn.band * schedule.band_tiles() * kTileOutputs;
+  item.awaited = &params.buffers.counters->down_done[turn.band];
+  item.awaited_items = schedule.down_tickets(tiles, turn.band) * schedule.cluster_blocks;
+  item.published = nullptr;
+}
+
+struct Location {
+  TileOwner owner;
+  Placement at;
+};
+
+__device__ __forceinline__ Location locate(const GemmParams& params, int tiles, Turn turn,
+                                           int columns) {
+  const Schedule& schedule = params.schedule;
+  if (turn.phase == Phase::down && schedule.pairs_any_tiles()) {
+    const int first = 2 * turn.index;
+    const int tile = min(first + cluster_rank(), tiles - 1);  // An odd last one is done twice.
+    const TileOwner owner = params.buffers.tiles[tile];
+    const bool shared = first >= owner.first_tile && first + 1 < owner.first_tile + owner.tiles();
+    return {owner, {tile - owner.first_tile, 0, shared, false}};
+  }
+  const int tile_tickets = tickets_per_tile(columns, schedule.cluster_blocks);
+  const TileOwner owner = params.buffers.tiles[turn.index / tile_tickets];
+  return {owner, place(turn.index - owner.first_tile * tile_tickets, owner.tiles(), columns,
+                       schedule.cluster_blocks, cluster_rank())};
+}
+
+/// Returns false if the ticket is void.
+__device__ __forceinline__ bool place_product(const GemmParams& params, int tiles, Turn turn,
+                                              Item& item) {
   const Schedule& schedule = params.schedule;
   const core::Layer& layer = params.layer;
-  const int gate_up_tickets =
-      tiles * tickets_per_tile(schedule.gate_up_items, schedule.cluster_blocks);
-  const bool down = ticket >= gate_up_tickets;
-  if (down) ticket -= gate_up_tickets;
-  const int columns = down ? schedule.down_items : schedule.gate_up_items;
-  const int tile_tickets = tickets_per_tile(columns, schedule.cluster_blocks);
-  if (ticket >= tiles * tile_tickets) {
-    item.phase = Phase::stop;
-    return true;
-  }
-  const TileOwner owner = params.buffers.tiles[ticket / tile_tickets];
-  const int expert_tiles = core::ceil_div(owner.rows, kTileRows);
-  const Placement at = place(ticket - owner.first_tile * tile_tickets, expert_tiles, columns,
-                             schedule.cluster_blocks, cluster_rank());
+  const bool down = turn.phase == Phase::down;
+  const int columns = down ? schedule.columns(turn.band) : schedule.gate_up_items;
+  const auto [owner, at] = locate(params, tiles, turn, columns);
 
-  item.phase = down ? Phase::down : Phase::gate_up;
+  int* gate_up_done = params.buffers.gate_up_done + owner.first_tile + at.tile;
   item.expert = owner.expert;
-  item.row_tile = owner.first_tile + at.tile;
   item.first_row = owner.first_row + at.tile * kTileRows;
   item.rows = min(kTileRows, owner.rows - at.tile * kTileRows);
-  item.weights_read_once = expert_tiles <= schedule.cluster_blocks;
+  item.weights_read_once = owner.tiles() <= schedule.cluster_blocks;
   item.weights_shared = at.shared;
   if (down) {
     const int all_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
-    int first_tile = at.column * schedule.down_span;
+    int first_tile = (turn.band * schedule.band_items + at.column) * schedule.down_span;
     if (at.lone) first_tile = min(first_tile, all_tiles - schedule.down_span);  // For equal steps.
     item.first_output = first_tile * kTileOutputs;
     item.output_tiles = min(schedule.down_span, all_tiles - first_tile);
     item.steps = params.operands[2].steps;
     item.has_output_terms = params.operands[2].output_terms;
+    const bool was_lone = at.tile == owner.tiles() - 1 && at.tile % 2 == 0;
     item.awaited_items =
-        at.lone ? core::round_up(schedule.gate_up_items, 2) : schedule.gate_up_items;
+        schedule.gate_up_items +
+        (was_lone && schedule.cluster_blocks == 2 ? schedule.gate_up_items % 2 : 0);
+    item.awaited = gate_up_done;
+    item.published =
+        turn.band + 1 < schedule.bands ? &params.buffers.counters->down_done[turn.band] : nullptr;
+    if (at.column >= columns && item.published) atomicAdd(item.published, schedule.cluster_blocks);
   } else {
     item.first_output = at.column * (layer.activation.gated ? kHalfOutputs : kTileOutputs);
     item.output_tiles = 1;
     item.steps = params.operands[0].steps;
     item.has_output_terms = params.operands[0].output_terms || params.operands[1].output_terms;
     item.activation = layer.activation.of(owner.expert);
+    item.published = gate_up_done;
   }
   return at.column < columns;
 }
 
+/// Fills in the item's header, and returns false if the ticket is void.
+__device__ __forceinline__ bool place_item(const GemmParams& params, int tiles, int ticket,
+                                           Item& item) {
+  const Turn turn = turn_of(params.schedule, tiles, ticket);
+  item.phase = turn.phase;
+  if (turn.phase == Phase::combine) place_combine(params, tiles, turn, item);
+  return turn.phase == Phase::stop || turn.phase == Phase::combine ||
+         place_product(params, tiles, turn, item);
+}
+
 /// A cluster's first block claims each ticket, and passes it on. One thread calls this.
 __device__ __forceinline__ void claim_item(const GemmParams& params, Shared& shared,
-                                           Ring<kTickets> ring, Item& item) {
+                                           Ring<kTickets> ring, int tiles, Item& item) {
   Counters& counters = *params.buffers.counters;
-  const int tiles = counters.tiles;
   const bool leads = cluster_rank() == 0;
   Barrier& sent = shared.ticket_sent[ring.index()];
   if (!leads) {
     sent.arrive_expecting(sizeof(int));
-    sent.wait_long(ring.filled());
+    sent.wait(ring.filled());
   }
   int ticket = 0;
   do {
@@ -78,7 +116,7 @@ __device__ __forceinline__ void claim_item(const GemmParams& params, Shared& sha
   if (!leads) {
     arrive_at_peer(shared.ticket_read[ring.index()]);
   } else if (params.schedule.cluster_blocks == 2) {
-    shared.ticket_read[ring.index()].wait_long(ring.emptied());
+    shared.ticket_read[ring.index()].wait(ring.emptied());
     send_to_peer(shared.tickets[ring.index()], ticket, sent);
   }
 }
@@ -171,27 +209,31 @@ __device__ __forceinline__ void describe_item(const GemmParams& params, Item& it
   if (item.has_output_terms) load_output_terms(params, item);
 }
 
-__device__ __forceinline__ auto gate_up_done(const Params& params, int row_tile) {
-  return ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(
-      params.buffers.gate_up_done[row_tile]);
-}
-
 /// One warp runs this.
 __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared& shared) {
+  const int tiles = params.buffers.counters->tiles;
+  const int* finished_band = nullptr;  // Once any band has finished, so has all of gate/up.
   for (Ring<kItems> ring;; ring.advance()) {
     Item& item = shared.items[ring.index()];
-    shared.item_free[ring.index()].wait_long(ring.emptied());
+    shared.item_free[ring.index()].wait(ring.emptied());
     // Claiming no earlier than needed leaves the last items to whichever blocks are free.
-    shared.item_wanted.wait_long((ring.count + 1) % 2);
-    if (lane_index() == 0) claim_item(params, shared, {ring.count}, item);
+    shared.item_wanted.wait((ring.count + 1) % 2);
+    if (lane_index() == 0) claim_item(params, shared, {ring.count}, tiles, item);
     __syncwarp();
     const Phase phase = item.phase;
-    if (phase != Phase::stop) describe_item(params, item);
-    if (phase == Phase::down && lane_index() == 0) {
-      const auto done = gate_up_done(params, item.row_tile);
+    if (phase == Phase::combine) {
+      describe_combine(params, item);
+    } else if (phase != Phase::stop) {
+      describe_item(params, item);
+    }
+    const bool waits = phase == Phase::combine ? item.awaited != finished_band
+                                               : phase == Phase::down && !finished_band;
+    if (waits && lane_index() == 0) {
+      const DeviceCounter done(*item.awaited);
       while (done.load(::cuda::memory_order_acquire) != item.awaited_items) {
       }
     }
+    if (phase == Phase::combine) finished_band = item.awaited;
     shared.item_ready[ring.index()].arrive();
     if (phase == Phase::stop) return;
   }
@@ -200,14 +242,11 @@ __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared&
 /// One thread runs this, so that the math warps never stall on a device-wide release.
 __device__ __forceinline__ void publish_items(const GemmParams& params, Shared& shared) {
   for (Ring<kItems> ring;; ring.advance()) {
-    shared.item_done[ring.index()].wait_long(ring.filled());
-    const Phase phase = shared.items[ring.index()].phase;
-    if (phase == Phase::stop) return;
-    const int row_tile = shared.items[ring.index()].row_tile;
+    shared.item_done[ring.index()].wait(ring.filled());
+    if (shared.items[ring.index()].phase == Phase::stop) return;
+    int* published = shared.items[ring.index()].published;
     shared.item_free[ring.index()].arrive();
-    if (phase == Phase::gate_up) {
-      gate_up_done(params, row_tile).fetch_add(1, ::cuda::memory_order_release);
-    }
+    if (published) DeviceCounter(*published).fetch_add(1, ::cuda::memory_order_release);
   }
 }
 

@@ -5,8 +5,9 @@
 #include <iterator>
 
 #include "core/activation.h"
-#include "cuda/sm90/async.cuh"
+#include "cuda/async.cuh"
 #include "cuda/sm90/params.h"
+#include "cuda/sm90/wgmma.cuh"
 #include "cuda/warp.cuh"
 
 namespace octomoe::cuda::sm90 {
@@ -24,28 +25,39 @@ inline constexpr int kLoaderThreads = 2 * kWarp;
 /// A narrow tile's activations are transposed through shared memory this many rows at a time.
 inline constexpr int kTransposeRows = 16;
 
-enum class Phase : int { gate_up, down, stop };
+/// The scheduler describes the next item during this many steps. With 16 nothing was faster.
+inline constexpr int kLookaheadSteps = 8;
+
+/// A slot, as a combine item sees it.
+struct alignas(8) Term {
+  int row;  ///< Of the partial results, or -1 if the slot is skipped.
+  float weight;
+};
 
 /// A tile's output terms take the room of this many steps' weight scales.
 inline constexpr int kTermSteps = 2 * kScaleRows;
 static_assert((kMaxTermTiles - 1) * kTermSteps <= kMaxItemSteps);
 
-/// One row tile times one or more tiles of weights.
+/// One row tile times one or more tiles of weights, or some rows of the output to combine.
 struct alignas(16) Item {
-  /// For each step of each output tile, the scale of each kScaleRows weight rows. The output terms
-  /// fill it from its other end, since only an item of few steps has several tiles.
-  float weight_scales[kMaxItemSteps + kTermSteps + 2 * kMinItemSteps][kTileOutputs / kScaleRows];
+  union {
+    /// For each step of each output tile, the scale of each kScaleRows weight rows. The output
+    /// terms fill it from its other end, since only an item of few steps has several tiles.
+    float weight_scales[kMaxItemSteps + kTermSteps + 2 * kMinItemSteps][kTileOutputs / kScaleRows];
+    Term terms[kMaxCombineSlots];
+  };
   int source_row[kTileRows];        ///< Of x or h.
   float routing_weight[kTileRows];  ///< For gate/up.
   Phase phase;
   int expert;
-  int row_tile;
-  int first_row;  ///< Among the sorted rows.
+  int first_row;  ///< Among the sorted rows, or those of the output.
   int rows;
   int first_output;  ///< The first weight row.
   int output_tiles;
   int steps;          ///< Of each output tile.
-  int awaited_items;  ///< For down: the gate/up items of its row tile.
+  int awaited_items;  ///< Down and combine start when `awaited` reaches this.
+  int* awaited;
+  int* published;  ///< What it adds one to when it has finished, or null.
   bool has_output_terms;
   bool weights_shared;  ///< With the cluster's other block.
   bool weights_read_once;
@@ -79,7 +91,7 @@ struct Shared {
   Barrier item_ready[kItems];    ///< The item is described, and its input rows exist.
   Barrier item_done[kItems];     ///< Every math warp has stored its results.
   Barrier item_free[kItems];     ///< Nobody reads the item any more.
-  Barrier item_wanted;           ///< The loader is near the end of its item.
+  Barrier item_wanted;           ///< Both loaders are near the end of their item.
   Barrier ticket_sent[kTickets];
   Barrier ticket_read[kTickets];
   Barrier peer_empty[kStages];  ///< The other block is ready for a stage of shared weights.
@@ -99,7 +111,7 @@ struct Shared {
       ticket_sent[i].init(1);
       ticket_read[i].init(1);
     }
-    item_wanted.init(1);
+    item_wanted.init(2);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
   }

@@ -75,7 +75,7 @@ __device__ __forceinline__ void lay_out_experts(const Params& params, bool write
       params.buffers.gate_up_done[tile] = 0;
     }
   }
-  if (write_tiles && threadIdx.x == kSortThreads - 1) *params.buffers.counters = {tile, 0};
+  if (write_tiles && threadIdx.x == kSortThreads - 1) *params.buffers.counters = {tile, 0, {}};
 }
 
 /// Counts slots `begin` to `end`: those below `split` into `before`, and the others into `rest`.
@@ -154,9 +154,8 @@ __device__ __forceinline__ void sort_segment(const Params& params, const Segment
     const int slot = first + threadIdx.x;
     int expert[1];
     load_experts(params, slot, end, expert);
-    const bool weighted = expert[0] >= 0 && batch.weight_on != WeightOn::output;
     const float weight =
-        weighted ? batch.weights.at(batch.top_k.quotient(slot), batch.top_k.remainder(slot)) : 1.0F;
+        slot < end ? batch.weights.at(batch.top_k.quotient(slot), batch.top_k.remainder(slot)) : 0;
     const unsigned peers = __match_any_sync(kAllLanes, expert[0]);
     const int rank = __popc(peers & lanes_below());
     int row = 0;
@@ -170,7 +169,9 @@ __device__ __forceinline__ void sort_segment(const Params& params, const Segment
     }
     row = __shfl_sync(kAllLanes, row, __ffs(peers) - 1) + rank;
     if (expert[0] >= 0) params.buffers.rows[row] = {batch.top_k.quotient(slot), weight};
-    if (slot < end) params.buffers.slot_rows[slot] = expert[0] >= 0 ? row : -1;
+    if (slot >= end) continue;
+    params.buffers.slot_rows[slot] = expert[0] >= 0 ? row : -1;
+    params.buffers.slot_weights[slot] = core::slot_factors(batch.weight_on, weight).output;
   }
   __syncthreads();  // The block may go on to another segment.
 }

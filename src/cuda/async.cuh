@@ -1,4 +1,4 @@
-// Hopper's asynchronous instructions: barriers in shared memory, copies and wgmma.
+// Hopper's asynchronous instructions: barriers in shared memory, and TMA copies.
 #pragma once
 
 #include <cuda.h>
@@ -7,9 +7,8 @@
 
 #include "cuda/cache.cuh"
 #include "cuda/copy.cuh"
-#include "cuda/sm90/wgmma_shapes.cuh"
 
-namespace octomoe::cuda::sm90 {
+namespace octomoe::cuda {
 
 /// An mbarrier. It completes a phase each time its count of arrivals, and any bytes, have come.
 struct Barrier {
@@ -39,15 +38,6 @@ struct Barrier {
     asm volatile(
         "{\n.reg .pred done;\nagain:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again;\n}" ::"r"(shared_address(this)),
-        "r"(parity)
-        : "memory");
-  }
-  /// The same for a wait of microseconds, in which polling would take the math warps' issue slots.
-  __device__ __forceinline__ void wait_long(unsigned parity) {
-    asm volatile(
-        "{\n.reg .pred done;\nagain:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000000;\n"
         "@!done bra again;\n}" ::"r"(shared_address(this)),
         "r"(parity)
         : "memory");
@@ -84,6 +74,10 @@ __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, i
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 /// Orders ordinary accesses to shared memory before those of wgmma and TMA.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -94,27 +88,4 @@ __device__ __forceinline__ void fence_global_for_tma() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-/// Describes rows of 128 bytes with the 128-byte swizzle, in sets of 8 that are `set_bytes` apart.
-__device__ __forceinline__ uint2 descriptor(std::uint32_t address, int set_bytes = 1024) {
-  return make_uint2((address >> 4) + (1U << 16), set_bytes >> 4 | 1U << 30);
-}
-
-__device__ __forceinline__ void begin_multiplies() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-__device__ __forceinline__ void finish_multiplies() {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
-
-/// A zero that ptxas cannot see through, for giving it a dependency that it would otherwise drop.
-__device__ __forceinline__ unsigned opaque_zero() { return gridDim.y - 1; }
-
-/// Keeps the compiler from moving a use of `values` across the asynchronous statements round it.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&values)[kCount]) {
-#pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
-}
-
-}  // namespace octomoe::cuda::sm90
+}  // namespace octomoe::cuda

@@ -1,0 +1,81 @@
+// The math warps of both decode GEMMs, on mma.m16n8k16. A dot product ignores the order of its
+// terms, so each lane takes consecutive weights and the matching activations, and nothing is
+// repacked.
+#pragma once
+
+#include "cuda/decode/stream.cuh"
+
+namespace octomoe::cuda::decode {
+
+/// One warp's sums for one slot: for each row of a set, those of the two sets.
+using Entry = float2[kSetRows];
+
+/// A lane's part of a job's result: its quad's row of each set, in two columns.
+struct Sums {
+  float values[4] = {};
+
+  __device__ __forceinline__ static int column(int i) { return 2 * lane_in_quad() + i; }
+  __device__ __forceinline__ void store(int i, Entry& entry) const {
+    entry[quad_index()] = make_float2(values[i], values[i + 2]);
+  }
+};
+
+__device__ __forceinline__ void mma_bf16(float (&sums)[4], const std::uint32_t (&a)[4],
+                                         std::uint32_t b0, std::uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+template <class Step>
+__device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const Bf16Step& rows) {
+  float products[4] = {};
+#pragma unroll
+  for (int index = 0; index < kLanePairs; index += 2) {
+    std::uint32_t a[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = weights.pair(i % 2, index + i / 2);
+    mma_bf16(products, a, rows.pairs[index], rows.pairs[index + 1]);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums.values[i] += weights.scale(i / 2) * products[i];
+}
+
+/// A math warp.
+template <class Decoder>
+class Multiplier {
+ public:
+  /// `scale_type` is that of the lane's own set.
+  __device__ __forceinline__ Multiplier(const Stream& stream, const Rings& rings, DType scale_type)
+      : stream_(stream), cursor_(stream, rings), scale_type_(scale_type) {}
+
+  /// Runs the warp's share of the next job.
+  __device__ __forceinline__ Sums multiply() {
+    // An empty column reads another's row, or stale bytes. They reach only its own unused sums.
+    const int row = min(quad_index(), stream_.group_width - 1);
+    Sums sums;
+    int col = first_col(stream_);
+#pragma unroll 1
+    do {
+      const Stage stage = cursor_.stage();
+      cursor_.barriers().full.wait(cursor_.parity());
+      add_step(sums, typename Decoder::Step(scale_type_, stage, 0), {stage.rows, row, 0});
+      const typename Decoder::Step weights(scale_type_, stage, 1);
+      const Bf16Step rows(stage.rows, row, 1);
+      __syncwarp();
+      if (elect_one()) cursor_.barriers().empty.arrive();
+      add_step(sums, weights, rows);
+      cursor_.advance();
+      col += stream_.team_cols();
+    } while (col < stream_.cols);
+    return sums;
+  }
+
+ private:
+  const Stream& stream_;
+  Cursor<Decoder> cursor_;
+  DType scale_type_;
+};
+
+}  // namespace octomoe::cuda::decode

@@ -1,0 +1,98 @@
+#include "cuda/sm90/schedule.h"
+
+#include <algorithm>
+
+#include "cuda/sm90/params.h"
+
+namespace octomoe::cuda::sm90 {
+namespace {
+
+// Sizes of partial results, each where the faster choice changed on an H100 and an H200.
+constexpr std::int64_t kKeptBytes = 500'000'000;     ///< Up to here, asking L2 to keep them helps.
+constexpr std::int64_t kResidentBytes = 24'000'000;  ///< Up to here it does keep them.
+constexpr std::int64_t kMaxBandBytes = 17'000'000;   ///< Beside the next band, h and the weights.
+constexpr std::int64_t kBestBandBytes = 10'000'000;
+
+/// A band's items may be this short, though scheduling then shows.
+constexpr int kMinBandItemSteps = 3;
+
+/// Longer combine items hold up the weights behind them, and shorter ones the scheduler.
+constexpr int kCombineSteps = 6;
+
+int gate_up_items(const core::Layer& layer) {
+  return core::ceil_div(layer.intermediate(), layer.activation.gated ? kHalfOutputs : kTileOutputs);
+}
+
+int down_tiles(const core::Layer& layer) { return core::ceil_div(layer.hidden(), kTileOutputs); }
+
+/// The partial results of one output tile, in all the rows.
+std::int64_t tile_bytes(const core::Layer& layer, std::int64_t slots) {
+  return std::max<std::int64_t>(slots * layer.experts() / layer.subset.total, 1) * kPieceBytes;
+}
+
+/// Whether the partial results leave L2, and cost about as much as the products that make them.
+bool partials_matter(const core::Layer& layer, std::int64_t slots, int most_steps) {
+  return steps(layer.intermediate()) <= most_steps &&
+         tile_bytes(layer, slots) * down_tiles(layer) > kResidentBytes;
+}
+
+}  // namespace
+
+Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tuning) {
+  const std::int64_t expert_rows = slots / layer.subset.total;
+  // Once many experts have more than one row tile, the limit is no longer memory but the link
+  // between L2's two halves, which weights cross twice as often if two blocks each load them.
+  const bool fills_tiles = expert_rows >= kTileRows - 16;
+  // A gathered wide stage takes a quarter longer than one by TMA, which outweighs a copy of x when
+  // each row is loaded for many items.
+  const bool copy_pays = fills_tiles && gate_up_items(layer) >= 8;
+  // A combine item spends as long on a skipped slot as on any. With more rows, bands of one tile
+  // lose more by parting the blocks that shared weights than they save.
+  const bool bands_pay = partials_matter(layer, slots, kMinItemSteps) &&
+                         tile_bytes(layer, slots) <= kMaxBandBytes &&
+                         layer.experts() == layer.subset.total && expert_rows <= kTileRows * 3 / 2;
+  return {.pair_blocks = tuning.pair_blocks.value_or(fills_tiles) && layer.max_sms != 1,
+          .sort_x = tuning.sort_x.value_or(copy_pays),
+          .keep_in_l2 = tuning.keep_in_l2.value_or(tile_bytes(layer, slots) * down_tiles(layer) <=
+                                                   kKeptBytes),
+          .combine_early = tuning.combine_early.value_or(bands_pay)};
+}
+
+Schedule make_schedule(const core::Layer& layer, int slots, int terms, const Choices& choices) {
+  const int tiles = down_tiles(layer);
+  const auto span_for = [&](int item_steps) {
+    return std::min({core::ceil_div(item_steps, steps(layer.intermediate())), tiles,
+                     has_output_terms(layer.down) ? kMaxTermTiles : tiles});
+  };
+  // At most a quarter, because the last band's combine hides behind nothing.
+  const auto tiles_within = [&](std::int64_t bytes) {
+    return static_cast<int>(
+        std::clamp<std::int64_t>(bytes / tile_bytes(layer, slots), 1, std::max(tiles / 4, 1)));
+  };
+  int span = span_for(kMinItemSteps);
+  int band_items = tiles;
+  if (choices.combine_early) {
+    const int band_tiles = tiles_within(kBestBandBytes);
+    span = std::min(std::clamp(band_tiles / 2, span_for(kMinBandItemSteps), span),
+                    tiles_within(kMaxBandBytes));
+    band_items = band_tiles / span;
+  }
+  const int items = core::ceil_div(tiles, span);
+  band_items = std::clamp(band_items, core::ceil_div(items, kMaxBands), items);
+
+  const int cluster_blocks = choices.pair_blocks ? 2 : 1;
+  const int combine_rows = std::max(kCombineSteps * kStagePieces / (band_items * span * terms), 1);
+  return {.cluster_blocks = cluster_blocks,
+          .gate_up_items = gate_up_items(layer),
+          .down_items = items,
+          .down_span = span,
+          .bands = core::ceil_div(items, band_items),
+          .band_items = band_items,
+          .combine_rows = combine_rows,
+          .combine_tickets = core::ceil_div(slots / terms, combine_rows * cluster_blocks),
+          .mixes_phases = band_items == items && partials_matter(layer, slots, kMinItemSteps / 2)};
+}
+
+static_assert(kCombineSteps * kStagePieces <= kMaxCombineSlots);
+
+}  // namespace octomoe::cuda::sm90
