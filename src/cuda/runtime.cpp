@@ -2,6 +2,8 @@
 
 #include <array>
 #include <limits>
+#include <set>
+#include <utility>
 
 #include "core/checks/argument.h"
 #include "octomoe/error.h"
@@ -17,6 +19,15 @@ int attribute(cudaDeviceAttr which, Device device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device.index), "querying the device");
   return value;
+}
+
+/// Always the most, so that no thread lowers it under another's launch, and once is enough.
+void allow_all_shared_memory(const void* kernel, int device) {
+  thread_local std::set<std::pair<const void*, int>> done;
+  if (done.contains({kernel, device})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+        "reserving shared memory");
+  done.emplace(kernel, device);
 }
 
 }  // namespace
@@ -56,12 +67,7 @@ Queue::~Queue() {
 }
 
 void Queue::launch(const void* kernel, Shape shape, const void* params, bool early) const {
-  if (shape.shared_bytes > kDefaultSharedBytes) {
-    // Always the most, so that calls from other threads cannot lower it under this launch.
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
-        "reserving shared memory");
-  }
+  if (shape.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, device_);
   std::array<cudaLaunchAttribute, 3> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;

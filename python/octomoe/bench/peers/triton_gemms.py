@@ -49,7 +49,7 @@ def _prepare(
 
     gate_up, down = stacked_weights(copies[call % len(copies)])
     block = configs[0]["BLOCK_SIZE_M"]
-    down_config = (configs[1] or configs[0]) | {"BLOCK_SIZE_M": block}
+    down_config = configs[0] | (configs[1] or {}) | {"BLOCK_SIZE_M": block}
     in_order = bool(configs[1] and configs[1].get("USE_TMA") and down.block)
     order = sort_slots(batch.ids, len(down.data), block)
     between = (len(order.slots), 1) if in_order else batch.ids.shape
