@@ -239,7 +239,7 @@ class Experts:
             None if router is None else router._spec,
             (*inputs, result),
             spec,
-            functools.partial(_workspace.take, self.down.data.device)
+            functools.partial(_workspace.take, self.down.data)
             if workspace is None
             else arguments.tensor(call, "workspace", workspace),
         )

@@ -32,11 +32,4 @@ __device__ __forceinline__ void copy_4(std::uint32_t target, const void* source)
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
-/// Copies the first `bytes` of a word, and makes the rest zero.
-__device__ __forceinline__ void copy_start_of_4(std::uint32_t target, const void* source,
-                                                unsigned bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
-               : "memory");
-}
-
 }  // namespace octomoe::cuda

@@ -2,7 +2,7 @@
 // of 128 columns at a time, and makes them BF16. A decoder has
 //
 //   kCodeBytes, kScaleBytes        the shared memory for one stage
-//   Loader(matrix)                 16 lanes pass the first set's matrix, and 16 the second's
+//   Loader(matrix, experts)        16 lanes pass the first set's matrix, and 16 the second's
 //     .start(expert, row)          begins a job at that row of the lane's set
 //     .fetch(col, stage)           starts copying a stage
 //   Step(scale_type, stage, step)  the lane's part of a step, once it has landed
@@ -69,7 +69,7 @@ struct Bf16Step {
 class Fp8Words {
   static constexpr int kStepBytes = kSetRows * kStepCols;  // Of one set.
 
-  /// A scale narrower than a copy comes with the start of its word.
+  /// A scale narrower than a copy comes with the rest of its word.
   struct alignas(8) StagedScale {
     std::uint32_t word;
     std::uint32_t shift;  ///< The bits before it.
@@ -89,7 +89,7 @@ class Fp8Words {
 
   class Loader {
    public:
-    __device__ __forceinline__ explicit Loader(const core::Matrix& matrix)
+    __device__ __forceinline__ Loader(const core::Matrix& matrix, int experts)
         : codes_(matrix.data + lane_index() % 16 * 16),
           expert_stride_bytes_(matrix.expert_stride_bytes),
           row_stride_bytes_(static_cast<unsigned>(matrix.row_stride_bytes)),
@@ -97,6 +97,9 @@ class Fp8Words {
           cols_(matrix.cols),
           scales_(matrix.scales),
           scale_bytes_(kept(core::size_bytes(matrix.scales.dtype))),
+          last_whole_word_(
+              static_cast<int>(scales_.index(experts - 1, matrix.rows - 1, matrix.cols - 1)) -
+              3 / static_cast<int>(scale_bytes_)),
           lane_(kept(lane_index())) {}
 
     __device__ __forceinline__ void start(unsigned expert, int row) {
@@ -123,10 +126,13 @@ class Fp8Words {
       const auto address =
           reinterpret_cast<std::uintptr_t>(scales_.data) + std::uint64_t{index} * scale_bytes_;
       StagedScale* staged = reinterpret_cast<StagedScale*>(stage.scales) + lane_;
-      copy_start_of_4(shared_address(staged),
-                      reinterpret_cast<const void*>(address & ~std::uintptr_t{3}),
-                      address % 4 + scale_bytes_);
-      staged->shift = 8 * (address % 4);
+      if (static_cast<int>(index) <= last_whole_word_) {
+        copy_4(shared_address(staged), reinterpret_cast<const void*>(address & ~std::uintptr_t{3}));
+        staged->shift = 8 * (address % 4);
+      } else {
+        const auto* bytes = reinterpret_cast<const std::uint8_t*>(address);
+        *staged = {bytes[0] | unsigned{bytes[scale_bytes_ - 1]} << 8, 0};
+      }
     }
 
    private:
@@ -137,6 +143,7 @@ class Fp8Words {
     int cols_;
     core::Scales scales_;
     unsigned scale_bytes_;
+    int last_whole_word_;  ///< The word of any later scale may reach past the tensor's end.
     unsigned lane_;
     const std::uint8_t* job_codes_ = nullptr;
     unsigned job_scales_ = 0;
@@ -196,7 +203,7 @@ struct Fp8Bytes {
 
   class Loader {
    public:
-    __device__ explicit Loader(const core::Matrix& matrix) : matrix_(matrix) {}
+    __device__ Loader(const core::Matrix& matrix, int /*experts*/) : matrix_(matrix) {}
 
     __device__ void start(int expert, int row) {
       expert_ = expert;

@@ -121,7 +121,7 @@ __global__ void __maxnreg__(kDownRegisters) down_kernel(const __grid_constant__ 
   DownJobs jobs(params, *groups.count);
 
   if (split_roles<kDownRegisters>()) {
-    Feeder<Decoder, DownJobs> feeder(stream, shared.rings, groups, layer.down);
+    Feeder<Decoder, DownJobs> feeder(stream, shared.rings, groups, layer.down, layer.experts());
     await_cue(params);
     feeder.fetch_early(jobs);
     take_turn();

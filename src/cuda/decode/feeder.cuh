@@ -14,11 +14,11 @@ class Feeder {
  public:
   /// `matrix` is that of the lane's own set.
   __device__ __forceinline__ Feeder(const Stream& stream, const Rings& rings, const Groups& groups,
-                                    const core::Matrix& matrix)
+                                    const core::Matrix& matrix, int experts)
       : stream_(stream),
         rings_(rings),
         groups_(groups),
-        loader_(matrix),
+        loader_(matrix, experts),
         first_col_(first_col(stream)),
         lane_(kept(lane_index())) {}
 

@@ -76,7 +76,7 @@ __global__ void __maxnreg__(kGateUpRegisters)
   GateUpJobs jobs(params, *groups.count);
   if (split_roles<kGateUpRegisters>()) {
     let_successor_start();
-    Feeder<Decoder, GateUpJobs>(stream, shared.rings, groups, matrix).run(jobs, 0);
+    Feeder<Decoder, GateUpJobs>(stream, shared.rings, groups, matrix, layer.experts()).run(jobs, 0);
     if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::go;
     return;
   }
