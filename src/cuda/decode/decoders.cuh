@@ -184,7 +184,7 @@ class Fp8Words {
       const StagedScale staged = reinterpret_cast<const StagedScale*>(stage.scales)[lane_index()];
       const std::uint32_t bits = staged.word >> staged.shift;
       const bool e8m0 = type == DType::e8m0;
-      const std::uint32_t moved = type == DType::bf16 ? bits << 16 : e8m0 ? bits << 23 : bits;
+      const std::uint32_t moved = type == DType::bf16 ? bits << 16 : e8m0 ? bits << 24 >> 1 : bits;
       const float half = core::fp16_to_float(static_cast<std::uint16_t>(bits));
       const float value = __uint_as_float(max(moved, e8m0 ? __float_as_uint(0x1p-127F) : 0U));
       return type == DType::fp16 ? half : value;
