@@ -50,7 +50,7 @@ struct ExpertsOptions {
   std::int64_t first_expert = 0;              ///< The global id of local expert 0.
   std::optional<std::int64_t> num_experts{};  ///< Over all ranks; a planning hint.
   std::optional<Tensor> expert_map{};         ///< Global id to local, -1 if absent.
-  bool batch_invariant = false;               ///< Not built; refused when true.
+  bool batch_invariant = false;               ///< A token's bits then do not depend on its batch.
   std::optional<std::int64_t> max_sms{};
   std::vector<Tuning> tuning{};
 };

@@ -10,20 +10,22 @@
 
 namespace octomoe {
 
-/// Only `fp8` is built; the others are refused by name.
+/// The four-bit formats are uint8 [experts, rows, cols / 2], with the even column low.
 enum class Format : std::uint8_t { bf16, fp16, fp32, fp8, int8, uint8, int4, mxfp4 };
 
 /// A size or a position, as (rows, columns).
 using Extent = std::array<std::int64_t, 2>;
 
-/// A value is `code * scale`. The tensors are read at each call, never copied.
+/// A value is `(code - zero) * scale`. The tensors are read at each call, never copied.
 struct Weight {
   Tensor data;  ///< [experts, rows, cols], with unit stride along cols.
   /// Without `block`: [experts], [experts, 2] (one for each half of a stacked gate_up) or
-  /// [experts, rows]. With it: [experts, row blocks, column blocks].
+  /// [experts, rows]. With it: [experts, row blocks, column blocks]. Floats have none.
   std::optional<Tensor> scale{};
   std::optional<Extent> block{};
-  std::optional<Tensor> zero{};    ///< Zero points, for integer formats.
+  /// For uint8 and int4: one for each scale, or for int4 [experts, rows / 2, column blocks] with
+  /// the even row low. By default 128 and 8.
+  std::optional<Tensor> zero{};
   std::optional<Tensor> bias{};    ///< [experts, rows].
   std::optional<Format> format{};  ///< Inferred from `data` when absent.
   Extent offset{};                 ///< Where a shard starts inside its first scale block.
@@ -32,8 +34,8 @@ struct Weight {
 /// Checks `weight` on its own, reading no values, and returns its format.
 OCTOMOE_API Format check(const Weight& weight);
 
-/// Fills `into.data` and `into.scale` from `values` ([experts, rows, cols]; BF16, FP16 or FP32).
-/// Each scale is FP32, and maps the largest magnitude of its block or channel to the largest code.
+/// Fills `into.data`, `into.scale` and any `into.zero` from `values` ([experts, rows, cols]; BF16,
+/// FP16 or FP32). Each scale is the least of its type that brings its whole block within the codes.
 OCTOMOE_API void quantize(const Tensor& values, const Weight& into, const Context& context = {});
 
 /// Writes the values of `weight` to `out` ([experts, rows, cols], FP32, contiguous).

@@ -122,7 +122,7 @@ class Experts:
             self._set_tuning(_tuning.load(folder / self._tuning_key().file_name()))
 
     def _tuning_key(self) -> _tuning.Key:
-        held, hidden, intermediate = self.down.data.shape
+        held, hidden, intermediate = self.down.shape
         total = self.num_experts or self.first_expert + held
         return _tuning.Key(
             total if self.expert_map is None else len(self.expert_map),

@@ -8,21 +8,28 @@ from octomoe import _arguments as arguments
 from octomoe import _native
 
 FORMATS = ("bf16", "fp16", "fp32", "fp8", "int8", "uint8", "int4", "mxfp4")
+_FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_STORAGE = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+_FOUR_BIT = ("int4", "mxfp4")
+_MXFP4_BLOCK = (1, 32)
+_DEFAULT_BLOCK = (128, 128)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Weight:
-    """Weights whose values are `data * scale`. The tensors are read at each call, never copied.
+    """Weights whose values are `(code - zero) * scale`. They are read at each call, never copied.
 
     Attributes:
-        data: `[experts, rows, cols]`, `float8_e4m3fn`, with unit stride along `cols`.
+        data: `[experts, rows, cols]`, with unit stride along `cols`. The four-bit formats are
+            `uint8 [experts, rows, cols / 2]`, with the even column low.
         scale: FP32, BF16, FP16 or E8M0, with any strides. Without `block`, `[experts]` (per
             tensor), `[experts, 2]` (gate and up) or `[experts, rows]` (per channel). With it,
-            `[experts, row blocks, column blocks]`.
+            `[experts, row blocks, column blocks]`. Float formats have none.
         block: The rows and columns that share a scale.
-        zero: Zero points, for integer formats.
+        zero: For `"uint8"` and `"int4"`, whose defaults are 128 and 8: `uint8`, one for each scale,
+            or for `"int4"` also `[experts, rows / 2, column blocks]`, with the even row low.
         bias: `[experts, rows]`.
-        format: Inferred from `data` when not given. Only `"fp8"` is built.
+        format: One of `FORMATS`. All but `"int4"` and `"mxfp4"` are inferred from `data`.
         offset: Where a tensor-parallel shard starts inside its first scale block.
     """
 
@@ -40,6 +47,14 @@ class Weight:
             object.__setattr__(self, "block", arguments.extent("Weight", "block", self.block))
         object.__setattr__(self, "offset", arguments.extent("Weight", "offset", self.offset))
         object.__setattr__(self, "format", FORMATS[_native.check_weight(self._spec())])
+        if self.format == "mxfp4":
+            object.__setattr__(self, "block", _MXFP4_BLOCK)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The experts, rows and columns, however they are packed."""
+        experts, rows, elements = self.data.shape
+        return experts, rows, elements * (2 if self.format in _FOUR_BIT else 1)
 
     def _spec(self) -> arguments.Spec:
         code = (
@@ -51,43 +66,76 @@ class Weight:
 
     def dequantize(self) -> torch.Tensor:
         """The FP32 values. An `[experts, 2]` scale is read as the two halves of the rows."""
-        values = self.data.new_empty(self.data.shape, dtype=torch.float32)
+        values = self.data.new_empty(self.shape, dtype=torch.float32)
         _native.dequantize(self._spec(), values)
         return values
 
     def __repr__(self) -> str:
-        shape = list(self.data.shape)
+        shape = list(self.shape)
         return f"Weight({self.format}, {shape}, block={self.block}, device={self.data.device})"
 
 
 def quantize(
-    tensor: torch.Tensor, format: str = "fp8", block: tuple[int, int] | None = (128, 128)
+    tensor: torch.Tensor,
+    format: str = "fp8",
+    block: tuple[int, int] | None = _DEFAULT_BLOCK,
+    *,
+    scale_dtype: torch.dtype | None = None,
+    zero_points: bool = False,
 ) -> Weight:
     """Quantises `tensor` (`[experts, rows, cols]`; BF16, FP16 or FP32) on its own device.
 
-    Each FP32 scale maps the largest magnitude of its block to the largest code. With `block=None`
-    there is one for each row.
+    Each scale is the least that brings its whole block within the codes.
+
+    Args:
+        format: A float format is a plain copy in that type, and takes none of the other options.
+        block: `None` gives a scale for each row. `"mxfp4"` has its own, (1, 32).
+        scale_dtype: FP32 by default, or BF16, FP16 or E8M0. `"mxfp4"` has E8M0, as `uint8`.
+        zero_points: For `"uint8"` and `"int4"`: the codes span each block's own least and
+            greatest values, rather than be centred on zero.
     """
     arguments.tensor("quantize", "tensor", tensor)
     arguments.choice("quantize", "format", format, FORMATS)
-    if format != "fp8":
-        raise ValueError(f"quantize: format {format!r} is not built yet; expected 'fp8'.")
-    if tensor.dim() != 3 or tensor.numel() == 0:
+    arguments.flag("quantize", "zero_points", zero_points)
+    if scale_dtype is not None:
+        arguments.instance("quantize", "scale_dtype", scale_dtype, torch.dtype)
+    packed = 2 if format in _FOUR_BIT else 1
+    if tensor.dim() != 3 or tensor.numel() == 0 or tensor.shape[2] % packed:
         raise ValueError(
             f"quantize: tensor has shape {list(tensor.shape)}, but must be [experts, rows, cols], "
-            "with no size 0."
+            f"with no size 0{' and an even cols' if packed == 2 else ''}."
         )
+    if format in _FLOATS:
+        if block not in (_DEFAULT_BLOCK, None) or scale_dtype or zero_points:
+            raise ValueError(
+                f"quantize: block, scale_dtype or zero_points was given, but {format} has no scale."
+            )
+        return Weight(_as_floats(tensor, _FLOATS[format]))
+    if format == "mxfp4":
+        block = _MXFP4_BLOCK if block in (_DEFAULT_BLOCK, None) else block
+        scale_dtype = scale_dtype or torch.uint8
+
     experts, rows, cols = tensor.shape
-    scale_shape = [experts, rows]
+    grid = [experts, rows]
     if block is not None:
         block = arguments.extent("quantize", "block", block)
         if min(block) < 1:
             raise ValueError(f"quantize: block is {block}, but each size must be 1 or more.")
-        scale_shape = [experts, -(-rows // block[0]), -(-cols // block[1])]
+        grid = [experts, -(-rows // block[0]), -(-cols // block[1])]
     weight = Weight(
-        tensor.new_empty(tensor.shape, dtype=torch.float8_e4m3fn),
-        tensor.new_empty(scale_shape, dtype=torch.float32),
+        tensor.new_empty((experts, rows, cols // packed), dtype=_STORAGE.get(format, torch.uint8)),
+        tensor.new_empty(grid, dtype=scale_dtype or torch.float32),
         block=block,
+        zero=tensor.new_empty(grid, dtype=torch.uint8) if zero_points else None,
+        format=format,
     )
     _native.quantize(tensor, weight._spec())
     return weight
+
+
+def _as_floats(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype not in _FLOATS.values():
+        raise TypeError(
+            f"quantize: tensor has dtype {tensor.dtype}, but must be bfloat16, float16 or float32."
+        )
+    return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -16,8 +16,16 @@ void quantize(const Tensor& values, const Weight& into, const Context& context) 
   const core::CheckedWeight target = core::check_weight(kCall, "", into);
   source.on(target.device, "data")
       .shaped({target.experts, target.matrix.rows, target.matrix.cols}, "the shape of data");
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): check_weight has refused a missing scale.
-  core::Argument(kCall, "scale", *into.scale, {DType::fp32}).contiguous();
+  if (!into.scale) {
+    core::refuse(kCall, "format is \"", core::name_of(target.matrix.format),
+                 "\", but must be one with a scale.");
+  }
+  core::Argument(kCall, "scale", *into.scale, {into.scale->dtype}).contiguous();
+  if (into.zero) {
+    const core::Argument zero(kCall, "zero", *into.zero, {DType::uint8});
+    if (target.matrix.zeros.packed) zero.fail_shape("must have one for each scale.");
+    zero.contiguous();
+  }
   core::Argument(kCall, "data", into.data, {into.data.dtype}).contiguous();
   if (into.offset != Extent{}) {
     core::refuse(kCall, "offset is ", core::text({into.offset[0], into.offset[1]}),

@@ -7,6 +7,7 @@
 #include "core/activation.h"
 #include "core/divisor.h"
 #include "core/element.h"
+#include "core/formats/table.h"
 #include "core/portable.h"
 #include "octomoe/experts.h"
 
@@ -21,7 +22,7 @@ inline constexpr std::int64_t kMaxSlots = 0x7FFFFFFF;
 inline constexpr int kWholeAxis = 1 << 30;
 
 struct Scales {
-  const void* data = nullptr;
+  const void* data = nullptr;      ///< Null for a format with no scale, which is then 1.
   std::int64_t expert_stride = 0;  ///< In elements.
   std::int64_t row_stride = 0;
   std::int64_t col_stride = 0;
@@ -32,9 +33,12 @@ struct Scales {
   int first_col = 0;
   DType dtype = DType::fp32;
 
+  [[nodiscard]] OCTOMOE_INLINE int row_block(int row) const {
+    return block_rows.quotient(first_row + row * row_step);
+  }
   /// The index of the scale of a row's first column.
   [[nodiscard]] OCTOMOE_INLINE std::int64_t row_index(int expert, int row) const {
-    return expert * expert_stride + block_rows.quotient(first_row + row * row_step) * row_stride;
+    return expert * expert_stride + row_block(row) * row_stride;
   }
   [[nodiscard]] OCTOMOE_INLINE int col_block(int col) const {
     return block_cols.quotient(first_col + col);
@@ -43,7 +47,7 @@ struct Scales {
     return row_index(expert, row) + col_block(col) * col_stride;
   }
   [[nodiscard]] OCTOMOE_INLINE float at(int expert, int row, int col) const {
-    return load_float(data, dtype, index(expert, row, col));
+    return data != nullptr ? load_float(data, dtype, index(expert, row, col)) : 1.0F;
   }
   /// Whether no aligned run of `cols` columns crosses from one scale to another.
   [[nodiscard]] OCTOMOE_INLINE bool constant_over_cols(int cols) const {
@@ -56,6 +60,16 @@ struct Scales {
   }
 };
 
+/// Zero points, on the grid of the scales.
+struct Zeros {
+  const std::uint8_t* data = nullptr;  ///< Null for the format's default.
+  std::int64_t expert_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t col_stride = 0;
+  int first_block = 0;  ///< The row of the grid at which Scales::data is.
+  bool packed = false;  ///< Whether two rows of the grid share each byte, the even one low.
+};
+
 /// One projection of every local expert: [experts, rows, cols].
 struct Matrix {
   const std::uint8_t* data = nullptr;
@@ -65,6 +79,7 @@ struct Matrix {
   int cols = 0;
   Format format = Format::fp8;
   Scales scales;
+  Zeros zeros;
   Array bias;  ///< [experts, rows], or absent.
 
   [[nodiscard]] OCTOMOE_INLINE const std::uint8_t* row(int expert, int index) const {
@@ -75,8 +90,24 @@ struct Matrix {
     const auto address = reinterpret_cast<std::intptr_t>(data);
     return (address | expert_stride_bytes | row_stride_bytes) % bytes == 0;
   }
+  [[nodiscard]] OCTOMOE_INLINE const std::uint8_t& zero_byte(int expert, int index, int col) const {
+    const int block = (zeros.first_block + scales.row_block(index)) >> (zeros.packed ? 1 : 0);
+    return zeros.data[expert * zeros.expert_stride + block * zeros.row_stride +
+                      scales.col_block(col) * zeros.col_stride];
+  }
+  /// `F` is the format's type.
+  template <class F>
+  [[nodiscard]] OCTOMOE_INLINE float zero(int expert, int index, int col) const {
+    if (F::kZero == 0 || zeros.data == nullptr) return F::kZero;
+    const std::uint8_t& byte = zero_byte(expert, index, col);
+    const int half = (zeros.first_block + scales.row_block(index)) % 2;
+    return static_cast<float>(zeros.packed ? nibble_at(&byte, half) : byte);
+  }
+  /// Less its zero point, but not yet scaled.
   [[nodiscard]] OCTOMOE_INLINE float code(int expert, int index, int col) const {
-    return fp8_to_float(row(expert, index)[col]);
+    return visit_format(format, [&]<class F>(F) {
+      return F::decode(row(expert, index), col) - zero<F>(expert, index, col);
+    });
   }
   [[nodiscard]] OCTOMOE_INLINE float value(int expert, int index, int col) const {
     return code(expert, index, col) * scales.at(expert, index, col);
@@ -110,10 +141,18 @@ struct Layer {
   Device device;
   Precision precision = Precision::automatic;
   int max_sms = 0;  ///< 0 is no limit.
+  bool batch_invariant = false;
 
   [[nodiscard]] OCTOMOE_INLINE int experts() const { return subset.count; }
   [[nodiscard]] OCTOMOE_INLINE int hidden() const { return down.rows; }
   [[nodiscard]] OCTOMOE_INLINE int intermediate() const { return down.cols; }
+  /// Whether x of this type is quantised before the first GEMM.
+  [[nodiscard]] bool rounds(DType x) const {
+    return precision == Precision::a8 && x != facts_of(down.format).storage;
+  }
+  [[nodiscard]] bool has_only(Format format) const {
+    return gate.format == format && up.format == format && down.format == format;
+  }
 };
 
 }  // namespace octomoe::core

@@ -26,6 +26,7 @@ struct Tile {
   const float* const* inputs;
   int input_count;
   const std::uint8_t* upcoming;  ///< The first row of the thread's next tile, to prefetch.
+  bool batch_invariant;          ///< Whether a sum's bits must not depend on the number of inputs.
 };
 
 struct Kernels {

@@ -48,16 +48,16 @@ struct Buffers {
         h(arena.take<float>(tokens * h_stride * top_k)) {}
 };
 
-/// Rounds each activation block to what FP8 can hold, for precision a8.
-void round_to_fp8(float* row, int cols) {
+/// Rounds each activation block to what the weights' format can hold, for precision a8.
+void round_to(Format format, float* row, int cols) {
   for (int begin = 0; begin < cols; begin += core::kActivationBlock) {
     const int end = std::min(begin + core::kActivationBlock, cols);
     float largest = 0;
     for (int col = begin; col < end; ++col) largest = std::max(largest, std::fabs(row[col]));
-    const float scale = core::fp8_scale(largest);
+    const float scale = core::activation_scale(format, largest);
     const float factor = core::fp8_inverse_scale(scale);
     for (int col = begin; col < end; ++col) {
-      row[col] = core::fp8_to_float(core::float_to_fp8(row[col] * factor)) * scale;
+      row[col] = core::round_activation(format, row[col] * factor) * scale;
     }
   }
 }
@@ -107,7 +107,8 @@ class Chunk {
 #pragma omp barrier
     if (layer_.precision == Precision::a8) {
 #pragma omp for schedule(static)
-      for (int row = 0; row < row_count_; ++row) round_to_fp8(h_row(row), layer_.intermediate());
+      for (int row = 0; row < row_count_; ++row)
+        round_to(layer_.down.format, h_row(row), layer_.intermediate());
     }
 
     const int outputs = tile_rows(layer_.down);
@@ -165,9 +166,8 @@ class Chunk {
     if (x.scales) {
       for (int col = 0; col < hidden; ++col)
         row[col] *= x.scales.at(token, col / core::kActivationBlock);
-    } else if (layer_.precision == Precision::a8) {
-      round_to_fp8(row, hidden);
     }
+    if (layer_.rounds(x.values.dtype)) round_to(layer_.down.format, row, hidden);
   }
 
   void gate_up(const Group& group, int first, int width, const std::uint8_t* upcoming) const {
@@ -179,11 +179,14 @@ class Chunk {
     const core::ExpertActivation activation = layer_.activation.of(group.expert);
     TileSums gate;
     TileSums up;
-    kernels_.multiply({&layer_.gate, group.expert, first, count, inputs, group.rows,
-                       activation.gated ? layer_.up.row(group.expert, first) : upcoming},
-                      gate);
+    kernels_.multiply(
+        {&layer_.gate, group.expert, first, count, inputs, group.rows,
+         activation.gated ? layer_.up.row(group.expert, first) : upcoming, layer_.batch_invariant},
+        gate);
     if (activation.gated) {
-      kernels_.multiply({&layer_.up, group.expert, first, count, inputs, group.rows, upcoming}, up);
+      kernels_.multiply({&layer_.up, group.expert, first, count, inputs, group.rows, upcoming,
+                         layer_.batch_invariant},
+                        up);
     }
 
     for (int i = 0; i < group.rows; ++i) {
@@ -213,7 +216,8 @@ class Chunk {
       TileSums sums;
       kernels_.multiply(
           {&matrix, group.expert, first, count, inputs, group.rows,
-           matrix.row(buffers_.groups[last ? 0 : index + 1].expert, last ? upcoming_first : first)},
+           matrix.row(buffers_.groups[last ? 0 : index + 1].expert, last ? upcoming_first : first),
+           layer_.batch_invariant},
           sums);
       float bias[kMaxTileRows];
       for (int r = 0; r < count; ++r) bias[r] = matrix.bias_at(group.expert, first + r);

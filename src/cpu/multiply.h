@@ -4,12 +4,10 @@
 // limit, and weights are decoded in registers as they stream past. With more, arithmetic is, and
 // they are decoded once into a panel that all the inputs then use.
 //
-// An Isa has
-//   Vector, kLanes                  FP32 lanes, with the compiler's vector arithmetic
+// Beside what decoders.h needs, an Isa has
 //   kStreamInputs                   up to this many inputs stream
 //   kStreamRows[inputs - 1]         the rows that they take at once: 1, 2 or 4
 //   kPanelInputs                    the inputs that take four rows of a panel at once
-//   decode(codes)                   kLanes FP8 values, exactly, divided by kDecodeFactor
 //   multiply_add(a, b, c)           a * b + c
 //   sum_each(a, b, c, d)            the four sums of their lanes
 // Each ISA's file instantiates this with a type of its own, so that none shares code with another.
@@ -19,6 +17,7 @@
 #include <cstring>
 
 #include "core/layer.h"
+#include "cpu/decoders.h"
 #include "cpu/isa.h"
 
 namespace octomoe::cpu {
@@ -29,11 +28,13 @@ template <class Isa>
 class Multiplier {
  public:
   static void multiply(const Tile& tile, TileSums& sums) {
-    if (tile.input_count <= Isa::kStreamInputs) {
-      stream<Isa::kStreamInputs>(tile, sums);
-    } else {
-      use_panels(tile, sums);
-    }
+    core::visit_format(tile.matrix->format, [&]<class F>(F) {
+      if (tile.input_count <= Isa::kStreamInputs && !tile.batch_invariant) {
+        stream<F, Isa::kStreamInputs>(tile, sums);
+      } else {
+        use_panels(tile, decode_row<F>, sums);
+      }
+    });
   }
 
  private:
@@ -57,13 +58,6 @@ class Multiplier {
     return vector;
   }
 
-  /// Decodes fewer than kLanes codes, and zeros after them.
-  static Vector decode_part(const std::uint8_t* codes, int count) {
-    std::uint8_t padded[kLanes] = {};
-    std::memcpy(padded, codes, count);
-    return Isa::decode(padded);
-  }
-
   /// Calls visit(begin, end, scale offset) for each run of columns that shares a scale.
   template <class Visit>
   static OCTOMOE_INLINE void for_each_run(const core::Scales& scales, int begin, int end,
@@ -75,8 +69,10 @@ class Multiplier {
     }
   }
 
+  template <class F>
   static OCTOMOE_INLINE float scale_at(const core::Scales& scales, std::int64_t index) {
-    return core::load_float(scales.data, scales.dtype, index) * Isa::kDecodeFactor;
+    if constexpr (!F::kScaled) return 1;
+    return core::load_float(scales.data, scales.dtype, index) * Decoder<Isa, F>::kFactor;
   }
 
   /// Where the tile's row `row` starts. Past its last row come those of the upcoming tile.
@@ -92,59 +88,77 @@ class Multiplier {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   }
 
-  template <int kInputs>
+  template <class F, int kInputs>
   static void stream(const Tile& tile, TileSums& sums) {
     if constexpr (kInputs > 1) {
-      if (tile.input_count < kInputs) return stream<kInputs - 1>(tile, sums);
+      if (tile.input_count < kInputs) return stream<F, kInputs - 1>(tile, sums);
     }
     constexpr int kRows = Isa::kStreamRows[kInputs - 1];
-    const int lead = least(tile.rows, kRows * (1 + kPrefetchBytes / (kRows * tile.matrix->cols)));
+    const int lead =
+        least(tile.rows,
+              kRows * (1 + kPrefetchBytes / (kRows * Decoder<Isa, F>::bytes(tile.matrix->cols))));
     for (int row = 0; row < tile.rows; row += kRows) {
-      stream_rows<kRows, kInputs>(tile, row, address_of(tile, row + lead), sums);
+      stream_rows<F, kRows, kInputs>(tile, row, address_of(tile, row + lead), sums);
     }
   }
 
   /// Past the tile's last row it repeats that row; the sums have room for the surplus.
-  template <int kRows, int kInputs>
+  template <class F, int kRows, int kInputs>
   static void stream_rows(const Tile& tile, int first, std::uintptr_t ahead, TileSums& sums) {
     const core::Matrix& matrix = *tile.matrix;
+    using Codes = Decoder<Isa, F>;
+    constexpr int kLineCols = kLineBytes * 8 / F::kBits;
+    int rows[kRows];
     const std::uint8_t* codes[kRows];
     std::int64_t scale_index[kRows];
     for (int r = 0; r < kRows; ++r) {
-      const int row = tile.first_row + least(first + r, tile.rows - 1);
-      codes[r] = matrix.row(tile.expert, row);
-      scale_index[r] = matrix.scales.row_index(tile.expert, row);
+      rows[r] = tile.first_row + least(first + r, tile.rows - 1);
+      codes[r] = matrix.row(tile.expert, rows[r]);
+      scale_index[r] = matrix.scales.row_index(tile.expert, rows[r]);
     }
     // Memory is fastest when asked in address order, which is possible when the rows have no gaps.
-    const bool dense = matrix.row_stride_bytes == matrix.cols;
+    const bool dense = matrix.row_stride_bytes == Codes::bytes(matrix.cols);
     const std::int64_t ahead_row_step = dense ? kLineBytes : matrix.row_stride_bytes;
     const std::int64_t ahead_col_step = dense ? kRows : 1;
 
     Vector totals[kInputs][4] = {};
     for_each_run(matrix.scales, 0, matrix.cols, [&](int col, int end, std::int64_t scale_offset) {
       Vector partial[kInputs][kRows] = {};
+      float zeros[kRows];
+      for (int r = 0; r < kRows; ++r) zeros[r] = matrix.zero<F>(tile.expert, rows[r], col);
       const auto add = [&](int at, auto decode) __attribute__((always_inline)) {
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
-          const Vector weights = decode(codes[r] + at);
+          const Vector weights = decode(codes[r] + Codes::bytes(at), zeros[r]);
 #pragma GCC unroll 8
           for (int i = 0; i < kInputs; ++i) {
             partial[i][r] = Isa::multiply_add(weights, load(tile.inputs[i] + at), partial[i][r]);
           }
         }
       };
-      const auto whole = [](const std::uint8_t* from) { return Isa::decode(from); };
-      for (; col + kLineBytes <= end; col += kLineBytes) {
-        for (int r = 0; r < kRows; ++r) prefetch(ahead + r * ahead_row_step + col * ahead_col_step);
+      const auto whole = [](const std::uint8_t* from, float zero) {
+        return Codes::decode(from, zero);
+      };
+      const auto look_ahead = [&] {
+        for (int r = 0; r < kRows; ++r) {
+          prefetch(ahead + r * ahead_row_step + Codes::bytes(col) * ahead_col_step);
+        }
+      };
+      for (; col + kLineCols <= end; col += kLineCols) {
+        look_ahead();
 #pragma GCC unroll 8
-        for (int lane = 0; lane < kLineBytes; lane += kLanes) add(col + lane, whole);
+        for (int lane = 0; lane < kLineCols; lane += kLanes) add(col + lane, whole);
       }
+      if (col < end && col % kLineCols == 0) look_ahead();
       for (; col + kLanes <= end; col += kLanes) add(col, whole);
-      if (col < end)
-        add(col, [&](const std::uint8_t* from) { return decode_part(from, end - col); });
+      if (col < end) {
+        add(col, [&](const std::uint8_t* from, float zero) {
+          return Codes::decode_part(from, end - col, zero);
+        });
+      }
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
-        const Vector scale = scale_at(matrix.scales, scale_index[r] + scale_offset) - Vector{};
+        const Vector scale = scale_at<F>(matrix.scales, scale_index[r] + scale_offset) - Vector{};
 #pragma GCC unroll 8
         for (int i = 0; i < kInputs; ++i)
           totals[i][r] = Isa::multiply_add(partial[i][r], scale, totals[i][r]);
@@ -156,13 +170,14 @@ class Multiplier {
     }
   }
 
-  static void use_panels(const Tile& tile, TileSums& sums) {
+  static void use_panels(const Tile& tile, void (*decode)(const Tile&, int, int, int, float*),
+                         TileSums& sums) {
     alignas(kLineBytes) Panel panel;
     std::memset(sums, 0, tile.input_count * sizeof(sums[0]));
     for (int begin = 0; begin < tile.matrix->cols; begin += kPanelCols) {
       const int end = least(begin + kPanelCols, tile.matrix->cols);
       for (int row = 0; row < core::round_up(tile.rows, 4); ++row) {
-        decode_row(tile, least(row, tile.rows - 1), begin, end, panel[row]);
+        decode(tile, least(row, tile.rows - 1), begin, end, panel[row]);
       }
       for (int input = 0; input < tile.input_count; input += Isa::kPanelInputs) {
         add_panel<Isa::kPanelInputs>(tile, panel, input, begin, end, sums);
@@ -171,7 +186,9 @@ class Multiplier {
   }
 
   /// Writes the scaled weights of columns [begin, end), and then zeros up to a whole vector.
+  template <class F>
   static void decode_row(const Tile& tile, int row, int begin, int end, float* values) {
+    using Codes = Decoder<Isa, F>;
     const core::Matrix& matrix = *tile.matrix;
     const std::uint8_t* codes = matrix.row(tile.expert, tile.first_row + row);
     const std::int64_t scale_index = matrix.scales.row_index(tile.expert, tile.first_row + row);
@@ -180,10 +197,17 @@ class Multiplier {
       std::memcpy(values + (col - begin), &vector, sizeof(vector));
     };
     for_each_run(matrix.scales, begin, end, [&](int col, int run_end, std::int64_t scale_offset) {
-      const float scale = scale_at(matrix.scales, scale_index + scale_offset);
-      for (int line = col; line < run_end; line += kLineBytes) prefetch(ahead + line);
-      for (; col + kLanes <= run_end; col += kLanes) store(col, Isa::decode(codes + col) * scale);
-      if (col < run_end) store(col, decode_part(codes + col, run_end - col) * scale);
+      const float scale = scale_at<F>(matrix.scales, scale_index + scale_offset);
+      const float zero = matrix.zero<F>(tile.expert, tile.first_row + row, col);
+      for (int line = Codes::bytes(col); line < Codes::bytes(run_end); line += kLineBytes) {
+        prefetch(ahead + line);
+      }
+      for (; col + kLanes <= run_end; col += kLanes) {
+        store(col, Codes::decode(codes + Codes::bytes(col), zero) * scale);
+      }
+      if (col < run_end) {
+        store(col, Codes::decode_part(codes + Codes::bytes(col), run_end - col, zero) * scale);
+      }
     });
     store(end, Vector{});
   }

@@ -23,7 +23,8 @@ core::Choice decode_choice(const core::Layer& layer, int top_k, const char* reas
   return {.kernel = decode::is_vectorized(layer) ? "decode_mma" : "decode_mma_bytewise",
           .reason = reason,
           .precision = a8 ? Precision::a8 : Precision::a16,
-          .chunk_tokens = decode::kMaxSlots / top_k,
+          .chunk_tokens =
+              (layer.batch_invariant ? decode::kMaxInvariantSlots : decode::kMaxSlots) / top_k,
           .variant = static_cast<int>(Pipeline::decode),
           .tuning = {.decode = true}};
 }
@@ -31,6 +32,9 @@ core::Choice decode_choice(const core::Layer& layer, int top_k, const char* reas
 }  // namespace
 
 core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning& tuning) {
+  if (layer.batch_invariant) {
+    return decode_choice(layer, top_k, "batch_invariant; each chunk reads the weights again");
+  }
   if (const char* obstacle = sm90::obstacle(layer)) return decode_choice(layer, top_k, obstacle);
   if (layer.precision == Precision::a16) {
     return decode_choice(layer, top_k, "precision is a16; each chunk reads the weights again");
@@ -60,7 +64,10 @@ core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning&
 std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
   const std::size_t decode_bytes =
       decode::workspace_bytes(layer, std::min(tokens, decode::kMaxSlots / top_k), top_k);
-  if (sm90::obstacle(layer) != nullptr || layer.precision == Precision::a16) return decode_bytes;
+  if (sm90::obstacle(layer) != nullptr || layer.precision == Precision::a16 ||
+      layer.batch_invariant) {
+    return decode_bytes;
+  }
   const int chunk = std::min(tokens, sm90::max_chunk_tokens(layer, top_k));
   return std::max(decode_bytes, sm90::workspace_bytes(layer, chunk, top_k));
 }

@@ -3,11 +3,30 @@
 import dataclasses
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 
 import model
 import octomoe as om
 from model import FP8
+
+FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def random_codes(format, shape, device):
+    """Also gives their standard deviation."""
+    if format == "fp8":
+        return (16 * torch.randn(shape, device=device)).to(FP8), 16
+    codes = torch.randint(0, 256, shape, dtype=torch.uint8, device=device)
+    deviation = {"int4": 4.6, "mxfp4": 2.9}.get(format, 74)
+    return codes.view(torch.int8) if format == "int8" else codes, deviation
+
+
+def random_zeros(format, zero, shape, device):
+    middle = 8 if format == "int4" else 128
+    zeros = torch.randint(middle - 3, middle + 3, shape, dtype=torch.uint8, device=device)
+    zeros = zeros[:, 0::2] | zeros[:, 1::2] << 4 if zero == "packed" else zeros
+    return zeros.transpose(0, -1).contiguous().transpose(0, -1)
 
 
 def random_weight(
@@ -16,6 +35,8 @@ def random_weight(
     cols,
     device,
     *,
+    format="fp8",
+    zero=None,
     scales=(128, 128),
     scale_dtype=torch.float32,
     bias=False,
@@ -24,6 +45,15 @@ def random_weight(
 ):
     """Values of about unit variance over a row. Neighbouring scales differ widely, and some are
     negative, so that a kernel that takes the wrong one is far off."""
+    bias = torch.randn(experts, rows, device=device).bfloat16() / 2 if bias else None
+    elements = cols // 2 if format in ("int4", "mxfp4") else cols
+    padded = (experts, rows, elements + row_padding)
+    if format in FLOATS:
+        data = (torch.randn(padded, device=device) / cols**0.5).to(FLOATS[format])
+        return om.Weight(data[..., :cols], bias=bias)
+    if format == "mxfp4":
+        scales, scale_dtype = (1, 32), torch.uint8
+    data, deviation = random_codes(format, padded, device)
     block = scales if isinstance(scales, tuple) else None
     if block:
         grid = [
@@ -32,16 +62,16 @@ def random_weight(
         ]
     else:
         grid = {"tensor": [], "halves": [2], "channel": [rows, 1]}[scales]
-    scale = 2 ** (2 * torch.rand(experts, *grid, device=device) - 1) / (16 * cols**0.5)
+    scale = 2 ** (2 * torch.rand(experts, *grid, device=device) - 1) / (deviation * cols**0.5)
     if scale_dtype in (torch.uint8, torch.float8_e8m0fnu):
         scale = (scale.log2().round() + 127).to(torch.uint8).view(scale_dtype)
     else:
         scale = (scale * torch.where(torch.rand_like(scale) < 0.3, -1, 1)).to(scale_dtype)
     if block and experts % 2:  # Scales may have any strides.
         scale = scale.permute(2, 1, 0).contiguous().permute(2, 1, 0)
-    data = (16 * torch.randn(experts, rows, cols + row_padding, device=device)).to(FP8)[..., :cols]
-    bias = torch.randn(experts, rows, device=device).bfloat16() / 2 if bias else None
-    return om.Weight(data, scale, block=block, bias=bias, offset=offset)
+    zeros = random_zeros(format, zero, scale.shape, device) if zero else None
+    options = {"block": block, "zero": zeros, "bias": bias, "format": format, "offset": offset}
+    return om.Weight(data[..., :elements], scale, **options)
 
 
 @dataclass
@@ -94,7 +124,11 @@ def make_case(
     activation="silu",
     **weight_options,
 ):
-    device = backend.device
+    device, format = backend.device, weight_options.get("format", "fp8")
+    if format == "fp32" and device != "cpu":
+        pytest.skip("FP32 weights run only on the CPU")
+    if backend.precision == "a8" and format not in ("fp8", "int8"):
+        pytest.skip("a8 is for FP8 and INT8 weights")
 
     def weight(rows, cols, offset, **overrides):
         return random_weight(

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
 def scale_values(scale):
@@ -13,26 +14,42 @@ def scale_values(scale):
     return scale.double()
 
 
+def nibbles(packed, axis):
+    return torch.stack([packed & 15, packed >> 4], axis + 1).flatten(axis, axis + 1)
+
+
 def weight_values(weight, expert, interleaved=False):
-    codes, scale = weight.data[expert].double(), scale_values(weight.scale[expert])
+    codes = weight.data[expert]
+    codes = (nibbles(codes, 1) if weight.format in ("int4", "mxfp4") else codes).double()
+    if weight.scale is None:
+        return codes
+    if weight.format == "mxfp4":
+        codes = codes.new_tensor(E2M1 + [-value for value in E2M1])[codes.long()]
     row, col = (torch.arange(size, device=codes.device) for size in codes.shape)
-    if weight.block:
-        row, col = (
-            (row + weight.offset[0]) // weight.block[0],
-            (col + weight.offset[1]) // weight.block[1],
-        )
-        return codes * scale[row][:, col]
-    scale = scale.flatten()
-    return codes * scale[row % len(scale) if interleaved else row * len(scale) // len(row)][:, None]
+    scale = scale_values(weight.scale[expert])
+
+    def spread(grid):
+        if weight.block:
+            rows = grid[(row + weight.offset[0]) // weight.block[0]]
+            return rows[:, (col + weight.offset[1]) // weight.block[1]]
+        grid = grid.flatten()
+        return grid[row % len(grid) if interleaved else row * len(grid) // len(row)][:, None]
+
+    if weight.zero is None:
+        return (codes - {"uint8": 128, "int4": 8}.get(weight.format, 0)) * spread(scale)
+    zero = weight.zero[expert]
+    return (codes - spread(zero if zero.numel() == scale.numel() else nibbles(zero, 0))) * spread(
+        scale
+    )
 
 
-def quantize_rows(values):
-    """FP8 codes, and a scale for each row and 128 columns."""
-    cols = values.shape[1]
+def quantize_rows(values, format="fp8"):
+    """FP8 or INT8 codes, and a scale for each row and 128 columns."""
+    cols, largest = values.shape[1], 448 if format == "fp8" else 127
     blocks = functional.pad(values.float(), (0, -cols % 128)).unflatten(1, (-1, 128))
-    scale = (blocks.abs().amax(2) * torch.tensor(1 / 448)).clamp(min=2.0**-126)
-    codes = (blocks * (1 / scale[..., None])).clamp(-448, 448).to(FP8)
-    return codes.flatten(1)[:, :cols], scale
+    scale = (blocks.abs().amax(2) * torch.tensor(1 / largest)).clamp(min=2.0**-126)
+    codes = (blocks * (1 / scale[..., None])).clamp(-largest, largest)
+    return (codes.to(FP8) if format == "fp8" else codes.round()).flatten(1)[:, :cols], scale
 
 
 def dequantize_rows(codes, scale):
@@ -84,13 +101,18 @@ def layer(
     live_tokens=None,
 ):
     def rounded(values):
-        return dequantize_rows(*quantize_rows(values)) if a8 else values.double()
+        return (
+            dequantize_rows(*quantize_rows(values, experts.down.format)) if a8 else values.double()
+        )
 
     def linear(weight, expert, rows, interleaved=False):
         result = rows @ weight_values(weight, expert, interleaved).T
         return result if weight.bias is None else result + weight.bias[expert]
 
-    x = rounded(x) if x_scale is None else dequantize_rows(x, x_scale)
+    if x_scale is not None:
+        x = dequantize_rows(x, x_scale)
+    if x_scale is None or experts.down.format != "fp8":
+        x = rounded(x)
     local = local_ids(experts, ids)
     slots = x.new_zeros(*ids.shape, x.shape[1])
     for expert in local[(local >= 0) & (local < len(experts.down.data))].unique().tolist():

@@ -24,6 +24,8 @@ def ints(*shape):
 GATE_UP = om.Weight(fp8(4, 256, 384), ones(4, 2, 3), block=(128, 128))
 DOWN = om.Weight(fp8(4, 384, 128), ones(4, 3, 1), block=(128, 128))
 HALF = om.Weight(fp8(4, 128, 384), ones(4))
+PACKED = zeros(4, 6, 32, dtype=torch.uint8)
+INT4 = om.Weight(PACKED, ones(4, 6, 2), block=(1, 32), format="int4")
 EXPERTS = om.Experts(GATE_UP, DOWN)
 X = ones(5, 384)
 
@@ -40,15 +42,32 @@ CONSTRUCTION = [
         TypeError,
         "data has dtype torch.float8_e5m2",
     ),
+    (lambda: om.Weight(ones(1, 2, 2), ones(1)), ValueError, "fp32 weights have no scale"),
+    (lambda: om.Weight(ones(1, 2, 2), block=(1, 2)), ValueError, "block was given"),
+    (lambda: om.Weight(PACKED, format="mxfp4"), ValueError, "mxfp4 weights need one"),
     (
-        lambda: om.Weight(ones(1, 2, 2)),
+        lambda: om.Weight(PACKED, ones(4, 6, 2), format="mxfp4"),
+        TypeError,
+        "scale has dtype float32",
+    ),
+    (lambda: replace(INT4, format="mxfp4", block=(1, 16)), ValueError, "must be [1, 32]"),
+    (lambda: replace(INT4, format=None), ValueError, 'pass format="int4"'),
+    (lambda: replace(INT4, block=(1, 33)), ValueError, "both must be even"),
+    (lambda: replace(INT4, zero=ones(4, 6, 2)), TypeError, "zero has dtype float32"),
+    (
+        lambda: replace(INT4, zero=PACKED),
         ValueError,
-        'format "fp32" (inferred from data\'s dtype) is not built yet',
+        "must be [4, 6, 2], one for each scale, or [4, 3, 2]",
     ),
     (
-        lambda: om.Weight(ones(1, 2, 2).byte(), format="mxfp4"),
+        lambda: om.Weight(PACKED.char(), ones(4), zero=ones(4).byte()),
         ValueError,
-        'format "mxfp4" is not built',
+        "int8 weights have no zero",
+    ),
+    (
+        experts(gate_up=INT4, down=ones(4, 32, 3)),
+        ValueError,
+        "must be [4, 6, 16], which is [experts, 2 * intermediate, hidden / 2]",
     ),
     (lambda: om.Weight(ones(1, 2, 2), format="fp8"), TypeError, "but must be float8_e4m3fn"),
     (lambda: replace(DOWN, format="fp6"), ValueError, "format is 'fp6'"),
@@ -83,7 +102,11 @@ CONSTRUCTION = [
         ValueError,
         "as a pair",
     ),
-    (experts(gate_up=ones(4, 256, 384).bfloat16()), ValueError, 'gate_up.format "bf16"'),
+    (
+        experts(gate_up=ones(4, 256, 384).bfloat16(), precision="a8"),
+        ValueError,
+        'gate_up.format is "bf16"',
+    ),
     (experts(gate_up=[HALF] * 4), TypeError, "gate_up is a list"),
     (
         experts(gate_up=HALF),
@@ -108,7 +131,7 @@ CONSTRUCTION = [
     (experts(first_expert=2, num_experts=5), ValueError, "num_experts is 5"),
     (experts(first_expert=2, expert_map=ints(8)), ValueError, "first_expert is 2"),
     (experts(expert_map=ones(8)), TypeError, "expert_map has dtype float32"),
-    (experts(batch_invariant=True), ValueError, "batch_invariant=True is not built yet"),
+    (experts(batch_invariant=1), TypeError, "batch_invariant is a int"),
     (experts(max_sms=0), ValueError, "max_sms is 0"),
     (lambda: EXPERTS.explain(-1, 2), ValueError, "tokens is -1"),
     (lambda: EXPERTS.workspace_bytes(2**30, 2), ValueError, "tokens is 1073741824"),
@@ -125,7 +148,15 @@ CONSTRUCTION = [
     (lambda: om.Router(1)(ones(())), ValueError, "logits has shape []"),
     (lambda: om.quantize(ones(4, 4)), ValueError, "tensor has shape [4, 4]"),
     (lambda: om.quantize(ints(1, 4, 4)), TypeError, "tensor has dtype int32"),
-    (lambda: om.quantize(ones(1, 4, 4), "int8"), ValueError, "format 'int8' is not built yet"),
+    (lambda: om.quantize(ones(1, 4, 3), "int4"), ValueError, "an even cols"),
+    (lambda: om.quantize(ints(1, 4, 4), "bf16"), TypeError, "tensor has dtype torch.int32"),
+    (lambda: om.quantize(ones(1, 4, 4), "bf16", (1, 4)), ValueError, "bf16 has no scale"),
+    (lambda: om.quantize(ones(1, 4, 4), zero_points=True), ValueError, "fp8 weights have no zero"),
+    (
+        lambda: om.quantize(ones(1, 4, 4), scale_dtype=torch.int32),
+        TypeError,
+        "scale has dtype int32",
+    ),
     (lambda: om.quantize(ones(1, 4, 4), block=(0, 1)), ValueError, "block is (0, 1)"),
     (lambda: om.moe(X, ones(5, 4), EXPERTS, om.Router(2)), TypeError, "router is a Experts"),
     (lambda: om.moe(X, ones(6, 4), om.Router(2), EXPERTS), ValueError, "logits has shape [6, 4]"),

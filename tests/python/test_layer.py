@@ -61,7 +61,7 @@ def test_long_batches_run_in_chunks(backend):
 
 
 @settings(
-    max_examples=25,
+    max_examples=40,
     derandomize=True,
     deadline=None,
     database=None,
@@ -75,19 +75,38 @@ def test_long_batches_run_in_chunks(backend):
     layout=st.sampled_from(["gate_up", "up_gate", "interleaved", "ungated"]),
     scales=st.sampled_from([(128, 128), (64, 128), (1, 64), "channel", "tensor"]),
     bias=st.booleans(),
+    data=st.data(),
 )
-def test_random_shapes(backend, tokens, experts, sizes, unit, layout, scales, bias):
+def test_random_layers_and_calls(backend, tokens, experts, sizes, unit, layout, scales, bias, data):
     torch.manual_seed(tokens)
-    hidden, intermediate = (size * unit for size in sizes)
-    assert_right(
-        make_case(
-            backend,
-            tokens=tokens,
-            experts=experts,
-            hidden=hidden,
-            intermediate=intermediate,
-            layout=layout,
-            scales=scales,
-            bias=bias,
-        )
+    formats = ["fp8", "fp8", "int8"] + ["bf16", "fp16", "uint8", "int4", "mxfp4"] * (
+        backend.precision == "a16"
     )
+    format = data.draw(st.sampled_from(formats))
+    hidden, intermediate = (size * unit + size * unit % 2 * format.endswith("4") for size in sizes)
+    case = make_case(
+        backend,
+        tokens=tokens,
+        experts=experts,
+        hidden=hidden,
+        intermediate=intermediate,
+        layout=layout,
+        scales=scales,
+        bias=bias,
+        format=format,
+        zero=data.draw(st.sampled_from([None, "each"])) if format in ("uint8", "int4") else None,
+        row_padding=data.draw(st.sampled_from([0, 16, 5])),
+        dtype=data.draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float32])),
+    )
+    shape = (tokens, data.draw(st.integers(1, 5)))
+    case.ids = torch.randint(-1, experts + 1, shape, device=backend.device)
+    case.weights = torch.rand(shape, device=backend.device) + 0.5
+    case.x = torch.cat([case.x, case.x], dim=1)[:, :hidden]
+    options = {
+        "scale": st.just(-2.0),
+        "weight_on": st.sampled_from(["input", "gate_up"]),
+        "combine": st.booleans(),
+        "live_tokens": st.integers(0, tokens).map(lambda live: case.ids.new_tensor(live).int()),
+    }
+    case.options = data.draw(st.fixed_dictionaries({}, optional=options))
+    assert_right(case)

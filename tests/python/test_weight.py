@@ -5,7 +5,8 @@ import torch
 
 import model
 import octomoe as om
-from cases import random_weight
+from cases import FLOATS, random_weight
+from octomoe.weight import FORMATS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -23,14 +24,75 @@ def test_quantize_rounds_as_pytorch_does(device, block, dtype):
     assert torch.equal(weight.data.float(), (values.float() / scale).to(model.FP8).float())
 
 
-def test_zeros_quantize_to_zeros(device):
-    assert not om.quantize(torch.zeros(1, 4, 4, device=device)).dequantize().any()
+@pytest.mark.parametrize("scale_dtype", [None, torch.bfloat16, torch.float16, torch.uint8])
+@pytest.mark.parametrize("block", [(128, 128), (1, 32), None])
+@pytest.mark.parametrize(
+    ("format", "zero_points", "steps"),
+    [
+        ("int8", False, 254),
+        ("uint8", False, 254),
+        ("uint8", True, 255),
+        ("int4", False, 14),
+        ("int4", True, 15),
+    ],
+)
+def test_integers_are_within_half_a_step(device, format, zero_points, steps, block, scale_dtype):
+    values = torch.randn(2, 130, 70, device=device) + 1
+    weight = om.quantize(values, format, block, scale_dtype=scale_dtype, zero_points=zero_points)
+    assert (weight.format, weight.shape, weight.zero is not None) == (
+        format,
+        values.shape,
+        zero_points,
+    )
+
+    size = (min((block or (1, 70))[0], 130), min((block or (1, 70))[1], 70))
+    above, below = (
+        torch.nn.functional.max_pool2d(side.relu(), size, ceil_mode=True)
+        for side in (values, -values)
+    )
+    least = (above + below if zero_points else 2 * above.maximum(below)) / steps
+    scale = model.scale_values(weight.scale).view(least.shape)
+    spacing = {None: 1e-6, torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.uint8: 1}[
+        scale_dtype
+    ]
+    assert ((scale > least * (1 - 1e-6)) & (scale < least * (1 + spacing))).all()
+    step = scale.repeat_interleave(size[0], 1).repeat_interleave(size[1], 2)[:, :130, :70]
+    assert ((weight.dequantize() - values).abs() <= step * 0.5001).all()
 
 
-def test_nan_spoils_its_scale_and_no_other(device):
+def test_mxfp4_rounds_to_nearest_even(device):
+    halfway = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]
+    values = torch.tensor([*model.E2M1, *halfway, 0.26], device=device)
+    expected = torch.tensor([*model.E2M1, 0, 1, 1, 2, 2, 4, 4, 0.5], device=device)
+    both = lambda row: torch.cat([row, -row, row / 8, row / -8]).view(1, 1, 64)  # noqa: E731
+    weight = om.quantize(both(values), "mxfp4")
+    assert (weight.block, weight.scale.tolist()) == ((1, 32), [[[127, 124]]])
+    assert weight.data[0, 0, :4].tolist() == [0x10, 0x32, 0x54, 0x76]
+    assert torch.equal(weight.dequantize(), both(expected))
+
+
+@pytest.mark.parametrize("format", FLOATS)
+def test_a_float_format_is_a_copy(device, format):
+    values = torch.randn(2, 5, 3, device=device).transpose(1, 2)
+    expected = values.to(FLOATS[format], copy=True).float()
+    weight = om.quantize(values, format)
+    values.zero_()
+    assert (weight.format, weight.scale) == (format, None)
+    assert torch.equal(weight.dequantize(), expected)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_zeros_quantize_to_zeros(device, format):
+    assert not om.quantize(torch.zeros(1, 4, 4, device=device), format).dequantize().any()
+
+
+@pytest.mark.parametrize("format", FORMATS[3:])
+def test_nan_spoils_its_scale_and_no_other(device, format):
     values = torch.ones(1, 2, 4, device=device)
     values[0, 1, 2] = torch.nan
-    assert om.quantize(values, block=None).scale.isfinite().tolist() == [[True, False]]
+    assert om.quantize(values, format, None).dequantize().isfinite().tolist() == [
+        [[True] * 4, [False] * 4]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -41,6 +103,11 @@ def test_nan_spoils_its_scale_and_no_other(device):
         {"scales": "channel", "scale_dtype": torch.bfloat16},
         {"scales": (128, 128), "offset": (64, 100)},
         {"scales": (1, 32), "scale_dtype": torch.uint8, "row_padding": 5},
+        {"format": "fp16", "row_padding": 1},
+        {"format": "int8", "scales": "channel"},
+        {"format": "uint8", "zero": "each", "offset": (64, 100)},
+        {"format": "int4", "zero": "packed", "scales": (1, 32), "offset": (0, 30)},
+        {"format": "mxfp4"},
     ],
 )
 def test_dequantize(device, description):

@@ -37,6 +37,50 @@ for _block in ((1, 128), (64, 256), (32, 32), (5, 7)):
     _described(f"block_{_block[0]}x{_block[1]}", scales=_block, hidden=512)
 for _hidden, _intermediate in ((96, 96), (2880, 176), (130, 67), (1040, 1168), (7168, 128)):
     _described(f"size_{_hidden}x{_intermediate}", hidden=_hidden, intermediate=_intermediate)
+for _format in ("bf16", "fp16", "fp32", "int8", "uint8", "int4", "mxfp4"):
+    _described(_format, format=_format)
+    _described(
+        f"{_format}_ragged",
+        format=_format,
+        scales="channel",
+        layout="interleaved",
+        bias=True,
+        hidden=1094,
+        intermediate=70,
+        row_padding=3,
+    )
+    _described(
+        f"{_format}_shard",
+        format=_format,
+        pair=True,
+        intermediate=192,
+        shard_offset=0 if _format == "mxfp4" else 64,
+    )
+for _group in (32, 64, 128):
+    _described(
+        f"int4_group_{_group}", format="int4", scales=(1, _group), scale_dtype=torch.bfloat16
+    )
+for _layout in ("gate_up", "up_gate", "interleaved"):
+    for _name, _scales in {"group": (1, 32), "channel": "channel"}.items():
+        _described(
+            f"int4_{_layout}_packed_zeros_by_{_name}",
+            format="int4",
+            zero="packed",
+            scales=_scales,
+            layout=_layout,
+            hidden=96,
+            intermediate=70,
+        )
+    for _name, _scales in {"block": (48, 6), "tensor": "tensor", "halves": "halves"}.items():
+        _described(
+            f"uint8_{_layout}_zeros_by_{_name}",
+            format="uint8",
+            zero="each",
+            scales=_scales,
+            layout=_layout,
+            hidden=100,
+            intermediate=70,
+        )
 _described("narrow_with_terms", scales="channel", bias=True, hidden=1920, intermediate=128)
 _described("x_fp16", dtype=torch.float16)
 _described("x_fp32", dtype=torch.float32)
@@ -69,6 +113,18 @@ def gate_and_up_scaled_differently(backend, tokens):
         backend, pair=True, scales="channel", scale_dtype=torch.bfloat16, row_padding=16
     )
     case.change_experts(gate_up=(case.experts.gate_up[0], other.experts.gate_up[1]))
+    return case
+
+
+@variant
+def each_matrix_in_its_own_format(backend, tokens):
+    case, gate, down = (
+        make_case(backend, tokens=tokens, pair=True, format=format)
+        for format in ("fp8", "mxfp4", "bf16")
+    )
+    case.change_experts(
+        gate_up=(gate.experts.gate_up[0], case.experts.gate_up[1]), down=down.experts.down
+    )
     return case
 
 
@@ -131,6 +187,7 @@ def _prequantized(backend, tokens, *, per, hidden=384, **description):
 for _per in ("tensor", "token", "block"):
     VARIANTS[f"x_fp8_per_{_per}"] = partial(_prequantized, per=_per)
     VARIANTS[f"x_fp8_per_{_per}_ragged"] = partial(_prequantized, per=_per, hidden=176)
+VARIANTS["x_fp8_with_int8_weights"] = partial(_prequantized, per="block", format="int8")
 
 
 def _called(backend, tokens, *, live=None, with_add=False, hidden=256, intermediate=256, **options):

@@ -90,6 +90,7 @@ class Argument {
   [[nodiscard]] std::string shape_text() const;
   [[nodiscard]] std::string stride_text() const;
   [[nodiscard]] const char* name() const { return name_; }
+  const Tensor& operator*() const { return tensor_; }
   const Tensor* operator->() const { return &tensor_; }
 
   /// Checks that this has one entry of shape `trailing` for each row of `tokens`: either with the

@@ -21,17 +21,38 @@ void refuse_scale_per_half(const char* owner, const CheckedWeight& weight) {
   }
 }
 
+/// The GPU kernels multiply in BF16, which would lose the accuracy that FP32 weights are chosen
+/// for.
+void refuse_fp32_on_gpu(const char* owner, const CheckedWeight& weight) {
+  if (weight.matrix.format == Format::fp32 && weight.device.kind != DeviceKind::cpu) {
+    refuse(kCall, owner,
+           "format is \"fp32\", but on a GPU it must be another; convert it to BF16.");
+  }
+}
+
 /// Checks one of the first GEMM's weights against `down`. It stacks `parts` projections.
 Matrix check_against_down(const char* owner, const Weight& weight, const Layer& layer, int parts,
                           bool interleaved = false) {
   CheckedWeight checked = check_weight(kCall, owner, weight);
-  Argument(kCall, owner, "data", weight.data, {weight.data.dtype})
-      .on(layer.device, "down")
-      .shaped({layer.experts(), std::int64_t{parts} * layer.intermediate(), layer.hidden()},
-              parts == 2 ? "[experts, 2 * intermediate, hidden] for down's [experts, hidden, "
-                           "intermediate]"
-                         : "[experts, intermediate, hidden] for down's [experts, hidden, "
-                           "intermediate]");
+  const Argument data(kCall, owner, "data", weight.data, {weight.data.dtype});
+  const int packed = facts_of(checked.matrix.format).codes_per_element();
+  const std::int64_t rows = std::int64_t{parts} * layer.intermediate();
+  data.on(layer.device, "down");
+  if (checked.matrix.cols != layer.hidden() ||
+      !data.has_shape({layer.experts(), rows, data.last()})) {
+    data.fail_shape("must be ", text({layer.experts(), rows, layer.hidden() / packed}),
+                    ", which is [experts, ", parts == 2 ? "2 * " : "", "intermediate, hidden",
+                    packed == 2 ? " / 2" : "", "] for down's [experts, hidden, intermediate].",
+                    layer.hidden() % packed == 0 ? "" : " Four-bit codes need an even hidden.");
+  }
+  const Format format = checked.matrix.format;
+  refuse_fp32_on_gpu(owner, checked);
+  if (layer.precision == Precision::a8 &&
+      (format != layer.down.format || (format != Format::fp8 && format != Format::int8))) {
+    refuse(kCall, "precision is \"a8\", but ", owner, "format is \"", name_of(format),
+           "\" and down.format \"", name_of(layer.down.format),
+           "\"; it needs all the weights to be \"fp8\", or all \"int8\".");
+  }
   if (parts == 1) refuse_scale_per_half(owner, checked);
   if (checked.scale_per_half && interleaved) checked.matrix.scales.block_rows = kWholeAxis;
   return checked.matrix;
@@ -56,6 +77,7 @@ Matrix take_half(const Matrix& both, int which, bool interleaved) {
   const int skipped = whole ? which : (scales.first_row + first) / scales.block_rows;
   scales.data = static_cast<const char*>(scales.data) +
                 skipped * scales.row_stride * size_bytes(scales.dtype);
+  half.zeros.first_block = skipped;
   scales.first_row = whole ? 0 : (scales.first_row + first) % scales.block_rows;
   scales.row_step = step;
   if (scales.first_row + (half.rows - 1) * step < scales.block_rows) scales.block_rows = kWholeAxis;
@@ -103,16 +125,15 @@ Subset check_subset(const ExpertsOptions& options, const CheckedWeight& down) {
 Layer check_rest(const Weight& down, const ExpertsOptions& options) {
   const CheckedWeight checked = check_weight(kCall, "down.", down);
   refuse_scale_per_half("down.", checked);
+  refuse_fp32_on_gpu("down.", checked);
   in_range(kCall, "hidden (the rows of down.data)", checked.matrix.rows, 1, kMaxSize);
-  if (options.batch_invariant) {
-    refuse(kCall, "batch_invariant=True is not built yet; expected False.");
-  }
 
   Layer layer;
   layer.down = checked.matrix;
   layer.device = checked.device;
   layer.subset = check_subset(options, checked);
   layer.precision = options.precision;
+  layer.batch_invariant = options.batch_invariant;
   if (options.max_sms) layer.max_sms = in_range(kCall, "max_sms", *options.max_sms, 1, kMaxId);
 
   const Activation& activation = options.activation;

@@ -1,43 +1,23 @@
 #include "core/checks/weight.h"
 
-#include <array>
-
 #include "core/checks/argument.h"
 
 namespace octomoe::core {
 namespace {
 
-struct FormatRow {
-  const char* name;
-  DType dtype;
-  bool built;
-};
+constexpr DTypes kE8m0Types = {DType::e8m0, DType::uint8};
 
-/// Indexed by Format. The first row with a dtype is the format inferred from it.
-constexpr std::array<FormatRow, 8> kFormats = {{{"bf16", DType::bf16, false},
-                                                {"fp16", DType::fp16, false},
-                                                {"fp32", DType::fp32, false},
-                                                {"fp8", DType::fp8, true},
-                                                {"int8", DType::int8, false},
-                                                {"uint8", DType::uint8, false},
-                                                {"int4", DType::uint8, false},
-                                                {"mxfp4", DType::uint8, false}}};
-
+/// The first format that is stored as a dtype is the one inferred from it.
 Format check_format(const char* call, const char* owner, const Weight& weight) {
-  std::size_t index = 0;
+  int index = 0;
   if (weight.format) {
-    index = in_range(call, "format", static_cast<int>(*weight.format), 0, kFormats.size() - 1);
+    index = in_range(call, "format", static_cast<int>(*weight.format), 0, kFormatNames.size() - 1);
   } else {
-    while (kFormats[index].dtype != weight.data.dtype) ++index;
+    while (facts_of(static_cast<Format>(index)).storage != weight.data.dtype) ++index;
   }
-  const FormatRow& row = kFormats[index];
-  if (!row.built) {
-    refuse(call, owner, "format \"", row.name, "\"",
-           weight.format ? "" : join(" (inferred from ", owner, "data's dtype)"),
-           " is not built yet; expected \"fp8\". octomoe.quantize converts float weights to it.");
-  }
-  const Argument matching(call, owner, "data", weight.data, {row.dtype});
-  return static_cast<Format>(index);
+  const auto format = static_cast<Format>(index);
+  const Argument matching(call, owner, "data", weight.data, {facts_of(format).storage});
+  return format;
 }
 
 /// Per tensor, per half or per channel.
@@ -69,6 +49,10 @@ void describe_blocked(const Argument& scale, Extent block, Extent offset, Checke
     const char* advice = "";
     if (scale.has_shape({weight.experts, col_blocks, row_blocks})) {
       advice = " The last two axes look swapped; try scale.transpose(1, 2).";
+    } else if (matrix.format == Format::uint8 &&
+               scale.has_shape(
+                   {weight.experts, row_blocks, ceil_div(offset[1] + 2 * matrix.cols, block[1])})) {
+      advice = " If each byte holds two codes, pass format=\"int4\" or \"mxfp4\".";
     } else if (scale.has_shape({weight.experts, 2 * half_blocks, col_blocks})) {
       advice =
           " Each half of the rows looks blocked alone; pass gate_up as a pair (gate, up) of "
@@ -90,8 +74,21 @@ void describe_blocked(const Argument& scale, Extent block, Extent offset, Checke
   }
 }
 
-void check_blocking(const char* call, const char* owner, const Weight& weight) {
-  const Extent block = weight.block.value_or(Extent{1, 1});
+/// `block`, or the one that the format implies.
+std::optional<Extent> block_of(const char* call, const char* owner, const Weight& weight,
+                               Format format) {
+  constexpr Extent kImplied = {1, Mxfp4::kBlockCols};
+  if (format != Format::mxfp4) return weight.block;
+  if (weight.block && weight.block != kImplied) {
+    refuse(call, owner, "block is ", text({(*weight.block)[0], (*weight.block)[1]}),
+           ", but for mxfp4 it must be [1, 32], or be left out.");
+  }
+  return kImplied;
+}
+
+void check_blocking(const char* call, const char* owner, const Weight& weight, Format format) {
+  const std::optional<Extent> given = block_of(call, owner, weight, format);
+  const Extent block = given.value_or(Extent{1, 1});
   for (const int axis : {0, 1}) {
     if (block[axis] < 1 || block[axis] > std::int64_t{2} * kMaxSize) {
       refuse(call, owner, "block is ", text({block[0], block[1]}),
@@ -99,10 +96,76 @@ void check_blocking(const char* call, const char* owner, const Weight& weight) {
     }
     if (weight.offset[axis] < 0 || weight.offset[axis] >= block[axis]) {
       refuse(call, owner, "offset is ", text({weight.offset[0], weight.offset[1]}), ", but must ",
-             weight.block ? "lie inside one block of " + text({block[0], block[1]})
-                          : "be [0, 0] without block",
+             given ? "lie inside one block of " + text({block[0], block[1]})
+                   : "be [0, 0] without block",
              ".");
     }
+  }
+  if (given && facts_of(format).bits == 4 && (block[1] | weight.offset[1]) % 2 != 0) {
+    refuse(call, owner, "block has ", block[1], " columns and offset ", weight.offset[1],
+           ", but both must be even, since two ", name_of(format), " codes share a byte.");
+  }
+}
+
+/// One for each scale, or for INT4 with a scale for each row, two rows to a byte.
+Zeros check_zeros(const Argument& zero, const Tensor& scale, const Matrix& matrix) {
+  const auto size = [](const Tensor& tensor, int axis) {
+    return axis < tensor.rank ? tensor.shape[axis] : 1;
+  };
+  const auto stride = [&](int axis) { return size(*zero, axis) > 1 ? zero->stride[axis] : 0; };
+  const std::int64_t experts = size(scale, 0);
+  const std::int64_t rows = size(scale, 1);
+  const std::int64_t cols = size(scale, 2);
+  const auto has_rows = [&](std::int64_t count) {
+    return size(*zero, 0) == experts && size(*zero, 1) == count && size(*zero, 2) == cols &&
+           zero.elements() == experts * count * cols;
+  };
+  const bool packs = matrix.format == Format::int4 && rows == matrix.rows && rows % 2 == 0;
+  if (!has_rows(rows) && !(packs && has_rows(rows / 2))) {
+    zero.fail_shape(
+        "must be ", text({experts, rows, cols}), ", one for each scale",
+        packs ? ", or " + text({experts, rows / 2, cols}) + ", two rows to a byte." : ".");
+  }
+  return {.data = static_cast<const std::uint8_t*>(zero->data),
+          .expert_stride = stride(0),
+          .row_stride = stride(1),
+          .col_stride = stride(2),
+          .packed = !has_rows(rows)};
+}
+
+void check_scales(const char* call, const char* owner, const Weight& weight,
+                  CheckedWeight& checked) {
+  Matrix& matrix = checked.matrix;
+  const FormatFacts facts = facts_of(matrix.format);
+  const char* format = name_of(matrix.format);
+  if (weight.zero && facts.zero == 0) {
+    refuse(call, owner, "zero was given, but ", format, " weights have no zero point.");
+  }
+  if (!facts.scaled && (weight.scale || weight.block)) {
+    refuse(call, owner, weight.scale ? "scale" : "block", " was given, but ", format,
+           " weights have no scale.");
+  }
+  check_blocking(call, owner, weight, matrix.format);
+  if (!facts.scaled) return;
+  if (!weight.scale) {
+    refuse(call, owner, "scale is missing, but ", format,
+           " weights need one: per tensor, channel or block.");
+  }
+
+  const Argument scale(call, owner, "scale", *weight.scale,
+                       matrix.format == Format::mxfp4 ? kE8m0Types : kScaleTypes);
+  scale.on(checked.device, "data");
+  matrix.scales.data = scale->data;
+  matrix.scales.dtype = scale_type(scale->dtype);
+  matrix.scales.expert_stride = scale->stride[0];
+  if (const std::optional<Extent> block = block_of(call, owner, weight, matrix.format)) {
+    describe_blocked(scale, *block, weight.offset, checked);
+  } else {
+    describe_unblocked(scale, checked);
+  }
+  if (weight.zero) {
+    const Argument zero(call, owner, "zero", *weight.zero, {DType::uint8});
+    matrix.zeros = check_zeros(zero.on(checked.device, "data"), *scale, matrix);
   }
 }
 
@@ -116,17 +179,12 @@ CheckedWeight check_weight(const char* call, const char* owner, const Weight& we
   if (data->rank != 3) {
     data.fail_shape("must be [experts, rows, cols]. Stack separate experts once, at loading.");
   }
+  const std::int64_t cols = data->shape[2] * facts_of(format).codes_per_element();
   if (data.elements() == 0 || data->shape[0] > kMaxExperts ||
-      data->shape[1] > std::int64_t{2} * kMaxSize || data->shape[2] > kMaxSize) {
+      data->shape[1] > std::int64_t{2} * kMaxSize || cols > kMaxSize) {
     data.fail_shape("must have 1 to ", kMaxExperts, " experts and sizes of 1 to ", kMaxSize, ".");
   }
   data.with_unit_last_stride();
-  if (weight.zero) refuse(call, owner, "zero was given, but fp8 weights have no zero point.");
-  if (!weight.scale) {
-    refuse(call, owner,
-           "scale is missing, but fp8 weights need one: per tensor, channel or block.");
-  }
-  check_blocking(call, owner, weight);
 
   CheckedWeight checked;
   checked.experts = static_cast<int>(data->shape[0]);
@@ -134,22 +192,12 @@ CheckedWeight check_weight(const char* call, const char* owner, const Weight& we
   Matrix& matrix = checked.matrix;
   matrix.data = static_cast<const std::uint8_t*>(data->data);
   matrix.rows = static_cast<int>(data->shape[1]);
-  matrix.cols = static_cast<int>(data->shape[2]);
+  matrix.cols = static_cast<int>(cols);
   // An axis of size 1 may have any stride, which must not look like a misalignment.
-  matrix.expert_stride_bytes = checked.experts > 1 ? data->stride[0] : 0;
-  matrix.row_stride_bytes = matrix.rows > 1 ? data->stride[1] : 0;
+  matrix.expert_stride_bytes = checked.experts > 1 ? data->stride[0] * size_bytes(data->dtype) : 0;
+  matrix.row_stride_bytes = matrix.rows > 1 ? data->stride[1] * size_bytes(data->dtype) : 0;
   matrix.format = format;
-
-  const Argument scale(call, owner, "scale", *weight.scale, kScaleTypes);
-  scale.on(checked.device, "data");
-  matrix.scales.data = scale->data;
-  matrix.scales.dtype = scale_type(scale->dtype);
-  matrix.scales.expert_stride = scale->stride[0];
-  if (weight.block) {
-    describe_blocked(scale, *weight.block, weight.offset, checked);
-  } else {
-    describe_unblocked(scale, checked);
-  }
+  check_scales(call, owner, weight, checked);
 
   if (weight.bias) {
     matrix.bias = Argument(call, owner, "bias", *weight.bias, kValueTypes)

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/portable.h"
+#include "octomoe/tensor.h"
 
 #ifdef __CUDACC__
 #include <cuda_fp8.h>
@@ -46,10 +47,25 @@ OCTOMOE_INLINE std::uint8_t float_to_fp8(float value) {
 #endif
 }
 
-/// The scale that maps `largest` to the largest code. The floor keeps its reciprocal finite, so a
-/// block of zeros quantises to zeros.
+struct Fp8 {
+  static constexpr DType kStorage = DType::fp8;
+  static constexpr int kBits = 8;
+  static constexpr bool kScaled = true;
+  static constexpr int kZero = 0;
+  static constexpr float kLargest = kFp8Max;
+
+  OCTOMOE_INLINE static float decode(const std::uint8_t* row, int col) {
+    return fp8_to_float(row[col]);
+  }
+  OCTOMOE_INLINE static unsigned encode(float value, float /*zero*/) { return float_to_fp8(value); }
+};
+
+/// This keeps a scale's reciprocal finite, so that a block of zeros quantises to zeros.
+inline constexpr float kLeastScale = 0x1p-126F;
+
+/// The scale that maps `largest` to the largest code.
 OCTOMOE_INLINE float fp8_scale(float largest) {
-  return fmaxf(largest * (1.0F / kFp8Max), 0x1p-126F);
+  return fmaxf(largest * (1.0F / kFp8Max), kLeastScale);
 }
 
 /// What activations are multiplied by before they are rounded to codes.

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include <cstdint>
+#include <cstring>
 
 #include "cpu/isa.h"
 #include "cpu/probes.h"
@@ -11,17 +12,39 @@ namespace {
 
 struct Avx2 {
   using Vector = float __attribute__((vector_size(32)));
+  using Words = std::int32_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8;
   static constexpr int kStreamInputs = 4;
   static constexpr int kStreamRows[] = {4, 4, 2, 2};
   static constexpr int kPanelInputs = 3;
-  static constexpr float kDecodeFactor = 256;
+  static constexpr float kFp8Factor = 256;
 
   /// A code shifted into FP16's fields is its value over 256, subnormals included. Unlike a shift
   /// straight to FP32, that needs no denormal operand, which may be slow or flushed to zero.
-  static OCTOMOE_INLINE Vector decode(const std::uint8_t* codes) {
+  static OCTOMOE_INLINE Vector from_fp8(const std::uint8_t* codes) {
     const __m128i extended = _mm_cvtepi8_epi16(_mm_loadu_si64(codes));
     return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(extended, 7), _mm_set1_epi16(~0x4000)));
+  }
+
+  static OCTOMOE_INLINE Vector from_fp16(const std::uint8_t* codes) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
+  }
+
+  static OCTOMOE_INLINE Words widen(const std::uint8_t* codes) {
+    return core::bit_cast<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(codes)));
+  }
+  static OCTOMOE_INLINE Words widen(const std::int8_t* codes) {
+    return core::bit_cast<Words>(_mm256_cvtepi8_epi32(_mm_loadu_si64(codes)));
+  }
+  static OCTOMOE_INLINE Words widen(const std::uint16_t* codes) {
+    return core::bit_cast<Words>(
+        _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
+  }
+
+  static OCTOMOE_INLINE Words nibbles(const std::uint8_t* codes) {
+    std::int32_t word = 0;
+    std::memcpy(&word, codes, sizeof(word));
+    return (Words{} + word) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
   }
 
   static OCTOMOE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {

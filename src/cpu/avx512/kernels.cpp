@@ -11,17 +11,38 @@ namespace {
 
 struct Avx512 {
   using Vector = float __attribute__((vector_size(64)));
+  using Words = std::int32_t __attribute__((vector_size(64)));
   static constexpr int kLanes = 16;
   static constexpr int kStreamInputs = 6;
   static constexpr int kStreamRows[] = {4, 4, 4, 4, 4, 4};
   static constexpr int kPanelInputs = 6;
-  static constexpr float kDecodeFactor = 256;
+  static constexpr float kFp8Factor = 256;
 
-  /// Through FP16, as in the AVX2 kernels. GCC 12 warns falsely of the unmasked conversion.
-  static OCTOMOE_INLINE Vector decode(const std::uint8_t* codes) {
+  /// Through FP16, as in the AVX2 kernels. GCC 12 warns falsely of unmasked conversions.
+  static OCTOMOE_INLINE Vector from_fp8(const std::uint8_t* codes) {
     const __m256i extended = _mm256_cvtepi8_epi16(_mm_loadu_epi8(codes));
     return _mm512_maskz_cvtph_ps(
         0xFFFF, _mm256_and_si256(_mm256_slli_epi16(extended, 7), _mm256_set1_epi16(~0x4000)));
+  }
+
+  static OCTOMOE_INLINE Vector from_fp16(const std::uint8_t* codes) {
+    return _mm512_maskz_cvtph_ps(0xFFFF, _mm256_loadu_epi16(codes));
+  }
+
+  static OCTOMOE_INLINE Words widen(const std::uint8_t* codes) {
+    return core::bit_cast<Words>(_mm512_maskz_cvtepu8_epi32(0xFFFF, _mm_loadu_epi8(codes)));
+  }
+  static OCTOMOE_INLINE Words widen(const std::int8_t* codes) {
+    return core::bit_cast<Words>(_mm512_maskz_cvtepi8_epi32(0xFFFF, _mm_loadu_epi8(codes)));
+  }
+  static OCTOMOE_INLINE Words widen(const std::uint16_t* codes) {
+    return core::bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, _mm256_loadu_epi16(codes)));
+  }
+
+  static OCTOMOE_INLINE Words nibbles(const std::uint8_t* codes) {
+    const __m128i bytes = _mm_loadu_si64(codes);
+    return core::bit_cast<Words>(
+        _mm512_maskz_cvtepu8_epi32(0xFFFF, _mm_unpacklo_epi8(bytes, _mm_srli_epi16(bytes, 4))));
   }
 
   static OCTOMOE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {

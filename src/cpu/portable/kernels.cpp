@@ -10,15 +10,29 @@ namespace {
 
 struct Portable {
   using Vector = Float4;
+  using Words = std::int32_t __attribute__((vector_size(16)));
   static constexpr int kLanes = 4;
   static constexpr int kStreamInputs = 2;
   static constexpr int kStreamRows[] = {4, 2};
   static constexpr int kPanelInputs = 2;
-  static constexpr float kDecodeFactor = 1;
+  static constexpr float kFp8Factor = 1;
 
-  static OCTOMOE_INLINE Vector decode(const std::uint8_t* codes) {
-    using Words = std::uint32_t __attribute__((vector_size(16)));
-    const Words words = {codes[0], codes[1], codes[2], codes[3]};
+  template <class Integer>
+  static OCTOMOE_INLINE Words widen(const Integer* codes) {
+    return Words{codes[0], codes[1], codes[2], codes[3]};
+  }
+
+  static OCTOMOE_INLINE Words nibbles(const std::uint8_t* codes) {
+    return Words{codes[0], codes[0] >> 4, codes[1], codes[1] >> 4};
+  }
+
+  static OCTOMOE_INLINE Vector from_fp16(const std::uint8_t* codes) {
+    const auto at = [&](int col) { return core::Fp16::decode(codes, col); };
+    return Vector{at(0), at(1), at(2), at(3)};
+  }
+
+  static OCTOMOE_INLINE Vector from_fp8(const std::uint8_t* codes) {
+    const Words words = widen(codes);
     // Read as if normal. A subnormal code m / 8 then gives (1 + m / 8) * 2^-7, and the second form
     // is its true value; for every normal code the first form is the smaller.
     const auto normal = core::bit_cast<Vector>(((words & 0x7F) << 20) + (120 << 23));

@@ -12,6 +12,8 @@
 namespace octomoe::cuda::decode {
 namespace {
 
+static_assert(kMaxSlots / kMaxInvariantSlots >= kMaxTeamWarps);
+
 /// More than any GPU has multiprocessors.
 constexpr int kMaxBlocks = 256;
 
@@ -173,20 +175,22 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
 
   core::Array x = batch.x.values;
   if (x.dtype != DType::bf16 || !x.is_aligned(16) || layer.hidden() % 8 != 0 || a8) {
-    stage(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(), buffers.x_stride, a8});
+    stage(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(), buffers.x_stride,
+                  layer.rounds(x.dtype), layer.down.format});
     x = {buffers.x, buffers.x_stride, 1, DType::bf16};
   }
   const int room = gate_up_takes_words(layer)
                        ? launch_gate_up<Fp8Words>(queue, layer, batch, buffers, x)
-                       : launch_gate_up<Fp8Bytes>(queue, layer, batch, buffers, x);
+                       : launch_gate_up<Elementwise>(queue, layer, batch, buffers, x);
   if (a8) {
     const core::Rows h{{buffers.h, buffers.h_stride, 1, DType::bf16}, {}};
-    stage(queue, {h, buffers.h, batch.slots(), buffers.h_stride, buffers.h_stride, true});
+    stage(queue, {h, buffers.h, batch.slots(), buffers.h_stride, buffers.h_stride, true,
+                  layer.down.format});
   }
   if (Fp8Words::takes(layer.down, layer.experts())) {
     launch_down<Fp8Words>(queue, layer, batch, buffers, room);
   } else {
-    launch_down<Fp8Bytes>(queue, layer, batch, buffers, room);
+    launch_down<Elementwise>(queue, layer, batch, buffers, room);
   }
 }
 

@@ -2,6 +2,7 @@
 // of 128 columns at a time, and makes them BF16. A decoder has
 //
 //   kCodeBytes, kScaleBytes        the shared memory for one stage
+//   kSpareRegisters                those that a loader can give to its math warp
 //   Loader(matrix, experts)        16 lanes pass the first set's matrix, and 16 the second's
 //     .start(expert, row)          begins a job at that row of the lane's set
 //     .fetch(col, stage)           starts copying a stage
@@ -78,12 +79,14 @@ class Fp8Words {
  public:
   static constexpr int kCodeBytes = 2 * kStageSteps * kStepBytes;
   static constexpr int kScaleBytes = kWarp * sizeof(StagedScale);
+  static constexpr int kSpareRegisters = 16;
 
   static bool takes(const core::Matrix& matrix, int experts) {
     const core::Scales& scales = matrix.scales;
     const auto is_near = [](std::int64_t bytes) { return bytes >> 31 == 0; };
-    return matrix.is_aligned(16) && matrix.cols % 16 == 0 && matrix.rows % kSetRows == 0 &&
-           scales.constant_over_cols(kStepCols) && is_near(matrix.row_stride_bytes) &&
+    return matrix.format == Format::fp8 && matrix.is_aligned(16) && matrix.cols % 16 == 0 &&
+           matrix.rows % kSetRows == 0 && scales.constant_over_cols(kStepCols) &&
+           is_near(matrix.row_stride_bytes) &&
            is_near(scales.index(experts - 1, matrix.rows - 1, matrix.cols - 1));
   }
 
@@ -195,11 +198,12 @@ class Fp8Words {
   };
 };
 
-/// FP8 at any alignment, with any scale blocks. Each weight is scaled, then rounded to BF16.
+/// Any format at any alignment, with any scale blocks. Each weight is scaled, then rounded to BF16.
 /// Two lanes convert each row.
-struct Fp8Bytes {
+struct Elementwise {
   static constexpr int kCodeBytes = 2 * kSetRows * kBf16RowBytes;
   static constexpr int kScaleBytes = 0;
+  static constexpr int kSpareRegisters = 8;
 
   class Loader {
    public:

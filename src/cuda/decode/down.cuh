@@ -120,7 +120,7 @@ __global__ void __maxnreg__(kDownRegisters) down_kernel(const __grid_constant__ 
   const int live_tokens = batch.live();
   DownJobs jobs(params, *groups.count);
 
-  if (split_roles<kDownRegisters>()) {
+  if (split_roles<Decoder, kDownRegisters>()) {
     Feeder<Decoder, DownJobs> feeder(stream, shared.rings, groups, layer.down, layer.experts());
     await_cue(params);
     feeder.fetch_early(jobs);

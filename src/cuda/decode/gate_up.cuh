@@ -74,7 +74,7 @@ __global__ void __maxnreg__(kGateUpRegisters)
   if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::wait;
   groups.find(layer.subset, params.batch, stream.group_width);
   GateUpJobs jobs(params, *groups.count);
-  if (split_roles<kGateUpRegisters>()) {
+  if (split_roles<Decoder, kGateUpRegisters>()) {
     let_successor_start();
     Feeder<Decoder, GateUpJobs>(stream, shared.rings, groups, matrix, layer.experts()).run(jobs, 0);
     if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::go;

@@ -16,10 +16,11 @@ struct Staging {
   int rows;
   int cols;
   int stride;
-  bool round_to_fp8;
+  bool rounds;  ///< For precision a8: to the grid of `format`.
+  Format format;
 };
 
-/// Rewrites rows as the GEMMs read them. With precision a8, it also rounds them to FP8's grid.
+/// Rewrites rows as the GEMMs read them.
 __global__ void __launch_bounds__(4 * kWarp) stage_kernel(const __grid_constant__ Staging job) {
   take_turn();
   const int pieces = core::ceil_div(job.stride, kWarpOctetCols);
@@ -28,20 +29,19 @@ __global__ void __launch_bounds__(4 * kWarp) stage_kernel(const __grid_constant_
     const int col = index % pieces * kWarpOctetCols + lane_index() * 8;
     Octet values[1];
     load_octets(job.source.values, row, col, job.cols, values);
-    float scale = 1;
-    if (job.source.scales) {
-      if (col < job.cols) scale = job.source.scales.at(row, col / core::kActivationBlock);
-    } else if (job.round_to_fp8) {
-      const QuantizedOctet quantized = quantize_block(values[0]);
-      scale = quantized.scale;
+    const bool scaled = job.source.scales && col < job.cols;
+    const float given = scaled ? job.source.scales.at(row, col / core::kActivationBlock) : 1;
+    float largest = 0;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        values[0][i] =
-            core::fp8_to_float((i < 4 ? quantized.codes.x : quantized.codes.y) >> i % 4 * 8);
-      }
+    for (float& value : values[0]) largest = fmaxf(largest, fabsf(value *= given));
+    if (job.rounds) {
+      const float scale =
+          core::activation_scale(job.format, max_over_lanes<core::kActivationBlock / 8>(largest));
+      const float factor = core::fp8_inverse_scale(scale);
+#pragma unroll
+      for (float& value : values[0])
+        value = core::round_activation(job.format, value * factor) * scale;
     }
-#pragma unroll
-    for (float& value : values[0]) value *= scale;
     store_octet({job.target, job.stride, 1, DType::bf16}, row, col, job.stride, values[0]);
   });
 }

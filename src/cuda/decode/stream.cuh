@@ -43,9 +43,9 @@ __device__ __forceinline__ int math_warp() { return warp_index() & (kWarps - 1);
 
 /// Moves registers from the loaders to the math warps. The whole block calls it, and it returns
 /// true in the loaders.
-template <int kBlockRegisters>
+template <class Decoder, int kBlockRegisters>
 __device__ __forceinline__ bool split_roles() {
-  constexpr int kMoved = 16;
+  constexpr int kMoved = Decoder::kSpareRegisters;
   if (warp_index() >= kWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kBlockRegisters - kMoved));
     return true;

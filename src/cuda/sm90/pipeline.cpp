@@ -72,6 +72,7 @@ bool is_ready(const core::Rows& x, int hidden) {
 }  // namespace
 
 const char* obstacle(const core::Layer& layer) {
+  if (!layer.has_only(Format::fp8)) return "wgmma takes only fp8 weights";
   for (const core::Matrix* matrix : {&layer.gate, &layer.up, &layer.down}) {
     if (!matrix->is_aligned(16))
       return "wgmma needs weight rows that start at multiples of 16 bytes";

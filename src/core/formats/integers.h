@@ -1,0 +1,41 @@
+// Integer codes. The unsigned ones have a zero point, which is the middle code unless it is given.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/portable.h"
+#include "octomoe/tensor.h"
+
+namespace octomoe::core {
+
+/// The even column is the low half of a byte.
+OCTOMOE_INLINE unsigned nibble_at(const std::uint8_t* row, int col) {
+  return row[col / 2] >> (col % 2 * 4) & 15U;
+}
+
+template <DType kType, int kWidth>
+struct IntegerFormat {
+  static constexpr DType kStorage = kType;
+  static constexpr int kBits = kWidth;
+  static constexpr bool kScaled = true;
+  static constexpr int kZero = kType == DType::int8 ? 0 : 1 << (kBits - 1);
+  static constexpr float kLargest = (1 << (kBits - 1)) - 1;
+
+  OCTOMOE_INLINE static float decode(const std::uint8_t* row, int col) {
+    if (kBits == 4) return static_cast<float>(nibble_at(row, col));
+    return kType == DType::int8 ? static_cast<float>(static_cast<std::int8_t>(row[col])) : row[col];
+  }
+
+  /// Rounds to nearest even and saturates.
+  OCTOMOE_INLINE static unsigned encode(float value, float zero) {
+    const float code = fminf(fmaxf(rintf(value) + zero, kZero - kLargest - 1), kZero + kLargest);
+    return static_cast<unsigned>(static_cast<int>(code)) & ((1U << kBits) - 1);
+  }
+};
+
+using Int8 = IntegerFormat<DType::int8, 8>;
+using Uint8 = IntegerFormat<DType::uint8, 8>;
+using Int4 = IntegerFormat<DType::uint8, 4>;
+
+}  // namespace octomoe::core

@@ -1,0 +1,74 @@
+// Every weight format. Each is a type with
+//
+//   kStorage, kBits       the tensor's type, and the bits of one code
+//   kScaled               whether it takes a scale
+//   kZero                 its default zero point; with 0 it takes none
+//   decode(row, col)      a code's value, before its zero point and scale
+//
+// and, if it is scaled,
+//
+//   kLargest              the value that quantising maps a block's largest magnitude to
+//   encode(value, zero)   the nearest code
+#pragma once
+
+#include <array>
+
+#include "core/formats/floats.h"
+#include "core/formats/fp8.h"
+#include "core/formats/integers.h"
+#include "core/formats/mxfp4.h"
+#include "octomoe/weight.h"
+
+namespace octomoe::core {
+
+/// Indexed by Format.
+inline constexpr std::array kFormatNames = {"bf16", "fp16",  "fp32", "fp8",
+                                            "int8", "uint8", "int4", "mxfp4"};
+
+inline const char* name_of(Format format) { return kFormatNames.at(static_cast<int>(format)); }
+
+/// Returns visit(an object of the format's type).
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+OCTOMOE_INLINE auto visit_format(Format format, Visit visit) {
+  switch (format) {
+    case Format::bf16: return visit(Bf16{});
+    case Format::fp16: return visit(Fp16{});
+    case Format::fp32: return visit(Fp32{});
+    case Format::int8: return visit(Int8{});
+    case Format::uint8: return visit(Uint8{});
+    case Format::int4: return visit(Int4{});
+    case Format::mxfp4: return visit(Mxfp4{});
+    default: return visit(Fp8{});
+  }
+}
+
+/// The same facts as values.
+struct FormatFacts {
+  DType storage;
+  int bits;
+  bool scaled;
+  int zero;
+
+  [[nodiscard]] OCTOMOE_INLINE int codes_per_element() const { return bits < 8 ? 2 : 1; }
+};
+
+OCTOMOE_INLINE FormatFacts facts_of(Format format) {
+  return visit_format(
+      format, []<class F>(F) { return FormatFacts{F::kStorage, F::kBits, F::kScaled, F::kZero}; });
+}
+
+/// For precision a8: the scale of a block of activations, beside weights of this format.
+OCTOMOE_INLINE float activation_scale(Format format, float largest) {
+  return format == Format::int8 ? fmaxf(largest * (1 / Int8::kLargest), kLeastScale)
+                                : fp8_scale(largest);
+}
+
+/// The value of the code that a scaled activation becomes. NaN stays NaN.
+OCTOMOE_INLINE float round_activation(Format format, float scaled) {
+  return format == Format::int8 ? rintf(scaled) : fp8_to_float(float_to_fp8(scaled));
+}
+
+}  // namespace octomoe::core
