@@ -32,6 +32,7 @@ target_link_options(octomoe PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,
 target_sources(octomoe PRIVATE
   src/api/experts.cpp
   src/api/router.cpp
+  src/api/sort.cpp
   src/api/system.cpp
   src/api/tensor.cpp
   src/api/weight.cpp

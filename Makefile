@@ -10,7 +10,7 @@ SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.OCTOMOE_WERROR=$(WERROR) -Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA)
 
-.PHONY: run test lint format clean
+.PHONY: run test test-slow lint format clean
 
 run: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=OFF --editable .
@@ -20,6 +20,10 @@ test: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test]'
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest
+
+test-slow: .venv/ready
+	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test]'
+	$(BIN)/pytest -m slow
 
 lint: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test,lint]'

@@ -132,8 +132,21 @@ auto on_device(Device device, Run run) {
   return run(context);
 }
 
-/// `tensors` is (x, ids, weights, out), or (x, logits, out) when there is a `router_spec`.
 /// `workspace` is a tensor, or a function from a number of bytes to one.
+nb::object take_workspace(nb::handle workspace, const Experts& experts, const Tensor& x,
+                          std::int64_t top_k) {
+  if (PyCallable_Check(workspace.ptr()) == 0) return nb::borrow(workspace);
+  std::int64_t tokens = 1;
+  for (int axis = 0; axis + 1 < x.rank; ++axis) tokens *= x.shape[axis];
+  std::size_t bytes = 0;
+  try {
+    bytes = experts.workspace_bytes(tokens, top_k);
+  } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): the call names the argument.
+  }
+  return workspace(bytes);
+}
+
+/// `tensors` is (x, ids, weights, out), or (x, logits, out) when there is a `router_spec`.
 void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors,
          nb::handle options_spec, nb::handle workspace) {
   const bool routes = !router_spec.is_none();
@@ -147,19 +160,9 @@ void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors,
   const Tensor weights = routes ? Tensor{} : fields.tensor("weights");
   const Tensor out = fields.tensor("out");
 
-  nb::object scratch = nb::borrow(workspace);
-  if (PyCallable_Check(workspace.ptr()) != 0) {
-    std::int64_t tokens = 1;
-    for (int axis = 0; axis + 1 < x.rank; ++axis) tokens *= x.shape[axis];
-    const std::int64_t top_k =
-        router ? router->top_k() : routing.shape[std::max(routing.rank, 1) - 1];
-    std::size_t bytes = 0;
-    try {
-      bytes = experts.workspace_bytes(tokens, top_k);
-    } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): the call names the argument.
-    }
-    scratch = workspace(bytes);
-  }
+  const std::int64_t top_k =
+      router ? router->top_k() : routing.shape[std::max(routing.rank, 1) - 1];
+  const nb::object scratch = take_workspace(workspace, experts, x, top_k);
   const Tensor memory = torch().view(scratch, call, "workspace");
   on_device(experts.device(), [&](const Context& context) {
     if (router) {
@@ -167,6 +170,31 @@ void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors,
     } else {
       experts(x, routing, weights, out, memory, options, context);
     }
+  });
+}
+
+void run_grouped(nb::handle experts_spec, nb::handle tensors, nb::handle workspace) {
+  const Experts experts = to_experts(experts_spec);
+  Fields fields(tensors, "grouped");
+  const Tensor x = fields.tensor("x");
+  const std::optional<Tensor> starts = fields.optional_tensor("starts");
+  const Tensor counts = fields.tensor("counts");
+  const std::optional<Tensor> x_scale = fields.optional_tensor("x_scale");
+  const Tensor out = fields.tensor("out");
+  const nb::object scratch = take_workspace(workspace, experts, x, 1);
+  const Tensor memory = torch().view(scratch, "grouped", "workspace");
+  on_device(experts.device(), [&](const Context& context) {
+    experts.grouped(x, starts, counts, out, memory, x_scale, context);
+  });
+}
+
+void run_sort(nb::handle tensors, std::int64_t num_experts, std::int64_t align) {
+  Fields fields(tensors, "sort");
+  const Tensor ids = fields.tensor("ids");
+  const Sorted out{fields.tensor("slots"), fields.tensor("starts"), fields.tensor("counts")};
+  const Tensor workspace = fields.tensor("workspace");
+  on_device(ids.device, [&](const Context& context) {
+    sort(ids, num_experts, out, workspace, align, context);
   });
 }
 
@@ -220,6 +248,12 @@ void define(nb::module_& module) {
     return to_experts(spec).workspace_bytes(tokens, top_k);
   });
   module.def("run", run, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  module.def("grouped", run_grouped);
+  module.def("sort", run_sort);
+  module.def("sort_sizes", [](std::int64_t ids, std::int64_t num_experts, std::int64_t align) {
+    const SortSizes sizes = sort_sizes(ids, num_experts, align);
+    return nb::make_tuple(sizes.slots, sizes.workspace_bytes);
+  });
   module.def("reference", run_reference);
   module.def("route", route);
   module.def("quantize", [](nb::handle tensor, nb::handle spec) {

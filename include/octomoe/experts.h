@@ -88,6 +88,14 @@ class OCTOMOE_API Experts {
                   const Tensor& workspace, const CallOptions& options = {},
                   const Context& context = {}) const;
 
+  /// For expert-parallel engines: rows starts[e] to starts[e] + counts[e] - 1 of `x` belong to
+  /// local expert e. Each gets its unweighted result in `out`, and other rows stay unwritten.
+  /// Without `starts`, `x` and `x_scale` are [experts, capacity, ...], with any strides between
+  /// experts. The workspace is that of all the rows, with top_k 1.
+  void grouped(const Tensor& x, const std::optional<Tensor>& starts, const Tensor& counts,
+               const Tensor& out, const Tensor& workspace,
+               const std::optional<Tensor>& x_scale = {}, const Context& context = {}) const;
+
   /// Enough for any call of up to `tokens` tokens, whatever its types and options.
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t tokens, std::int64_t top_k) const;
   [[nodiscard]] Plan explain(std::int64_t tokens, std::int64_t top_k) const;

@@ -1,5 +1,6 @@
 """The options that `experts(...)`, `moe` and `reference` share."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from octomoe import _arguments as arguments
 
 WEIGHT_ON = ("output", "input", "gate_up")
+_MAX_SLOTS = 2**31 - 1
 
 
 class Options(NamedTuple):
@@ -32,10 +34,33 @@ class Options(NamedTuple):
             self.ids_out,
         )
 
+    def result(
+        self, call: str, x: torch.Tensor, top_k: int, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        """`out`, or a new tensor in its place."""
+        if out is None:
+            if x.numel() * top_k > _MAX_SLOTS:  # The library checks too, but after this allocates.
+                _check_tokens(call, math.prod(x.shape[:-1]), top_k)
+            dtype = torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype
+            return self.new_result(x, top_k, dtype)
+        if arguments.tensor(call, "out", out).requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{call}: out requires a gradient, but octomoe is for inference only. "
+                "Call it under torch.no_grad()."
+            )
+        return out
+
     def new_result(self, x: torch.Tensor, top_k: int, dtype: torch.dtype) -> torch.Tensor:
         if self.combine:  # Three times as quick as new_empty.
             return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
         return x.new_empty((*x.shape[:-1], top_k, *x.shape[-1:]), dtype=dtype)
+
+
+def _check_tokens(call: str, tokens: int, top_k: int) -> None:
+    if tokens * top_k > _MAX_SLOTS:
+        raise ValueError(
+            f"{call}: tokens is {tokens}, but must be from 0 to {_MAX_SLOTS // top_k}."
+        )
 
 
 def top_k_of(call: str, ids: torch.Tensor) -> int:

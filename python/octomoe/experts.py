@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -67,7 +68,7 @@ class Experts:
         first_expert: The global id of the first expert held.
         num_experts: The experts over all ranks; a planning hint.
         expert_map: Global id to local, -1 if absent; in place of `first_expert`.
-        batch_invariant: Not built yet.
+        batch_invariant: A token's bits then do not depend on the rest of its batch. It is slower.
         max_sms: Leaves the GPU's other multiprocessors free.
     """
 
@@ -199,6 +200,32 @@ class Experts:
         options = Options(x_scale, scale, weight_on, combine, add, live_tokens)
         return self._run(None, (x, ids, weights), options, out, workspace)
 
+    def grouped(
+        self,
+        x: torch.Tensor,
+        starts: torch.Tensor | None,
+        counts: torch.Tensor,
+        *,
+        x_scale: torch.Tensor | float | None = None,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The unweighted result of each row that an expert claims. Other rows stay unwritten.
+
+        Args:
+            x: `[rows, hidden]`. With `starts=None`, it and `x_scale` are `[experts, capacity, ...]`
+                with their own strides, and each expert's rows start at its first.
+            starts: `[experts]`, int32 or int64, on the device.
+            counts: The same. Local expert `e` claims `counts[e]` rows from `starts[e]` on.
+            workspace: At least `workspace_bytes(rows, 1)` bytes, counting every row of `x`.
+        """
+        arguments.tensor("grouped", "x", x)
+        options = Options(x_scale, 1.0, "output", True, None, None)
+        result = options.result("grouped", x, 1, out)
+        tensors = (x, starts, counts, options.spec("grouped", x)[0], result)
+        _native.grouped(self._spec, tensors, self._scratch("grouped", workspace))
+        return self._finish(result, out, (x,))
+
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """Enough for any call of up to `tokens` tokens, whatever its dtypes and options."""
         return _native.workspace_bytes(self._spec, *_batch_size("workspace_bytes", tokens, top_k))
@@ -223,29 +250,30 @@ class Experts:
         call = "experts" if router is None else "moe"
         x = arguments.tensor(call, "x", inputs[0])
         spec = options.spec(call, x)
-        if out is None:
-            top_k = top_k_of(call, inputs[1]) if router is None else router.top_k
-            dtype = torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype
-            result = options.new_result(x, top_k, dtype)
-        else:
-            result = arguments.tensor(call, "out", out)
-            if result.requires_grad and torch.is_grad_enabled():
-                raise ValueError(
-                    f"{call}: out requires a gradient, but octomoe is for inference only. "
-                    "Call it under torch.no_grad()."
-                )
+        top_k = top_k_of(call, inputs[1]) if router is None else router.top_k
+        result = options.result(call, x, top_k, out)
         _native.run(
             self._spec,
             None if router is None else router._spec,
             (*inputs, result),
             spec,
-            functools.partial(_workspace.take, self.down.data)
-            if workspace is None
-            else arguments.tensor(call, "workspace", workspace),
+            self._scratch(call, workspace),
         )
+        return self._finish(result, out, (*inputs, options.add))
+
+    def _scratch(
+        self, call: str, workspace: torch.Tensor | None
+    ) -> torch.Tensor | Callable[[int], torch.Tensor]:
+        if workspace is None:
+            return functools.partial(_workspace.take, self.down.data)
+        return arguments.tensor(call, "workspace", workspace)
+
+    def _finish(
+        self, result: torch.Tensor, out: object, inputs: tuple[torch.Tensor | None, ...]
+    ) -> torch.Tensor:
         if out is not None:
-            torch.autograd.graph.increment_version(out)
-        forbid_backward(result, (*inputs, options.add, *self._tensors))
+            torch.autograd.graph.increment_version(result)
+        forbid_backward(result, (*inputs, *self._tensors))
         return result
 
 

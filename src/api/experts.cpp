@@ -14,7 +14,7 @@
 namespace octomoe {
 namespace {
 
-/// The start of every workspace, where `moe` keeps a chunk's routing.
+/// The start of every workspace, where `moe` and `grouped` keep a chunk's routing.
 struct RoutingScratch {
   core::Array ids;
   core::Array weights;
@@ -40,32 +40,27 @@ std::vector<Tuning> checked(std::vector<Tuning> tuning) {
   return tuning;
 }
 
-/// Routes each chunk first when `routing` is given.
-void launch(const Experts& experts, const core::Batch& batch, const core::Routing* routing,
-            std::byte* workspace, const Context& context) {
+/// prepare(chunk, scratch) comes before each chunk runs, and may give it its ids and weights.
+template <class Prepare>
+void launch(const core::Layer& layer, const Tuning& tuning, const core::Batch& batch,
+            std::byte* workspace, const Context& context, Prepare prepare) {
   if (batch.tokens == 0) return;
-  const core::Layer& layer = experts.layer();
   const core::Backend& backend = api::backend_for(layer.device);
-  const core::Choice choice =
-      backend.plan(layer, batch.tokens, batch.top_k, experts.tuning_for(batch.tokens, batch.top_k));
+  const core::Choice choice = backend.plan(layer, batch.tokens, batch.top_k, tuning);
   core::Arena arena(workspace);
   const RoutingScratch scratch(arena, batch.tokens, batch.top_k);
 
   for (int first = 0; first < batch.tokens;) {
     core::Batch chunk = batch.chunk(first, std::min(choice.chunk_tokens, batch.tokens - first));
-    if (routing != nullptr) {
-      core::Routing step = *routing;
-      step.tokens = chunk.tokens;
-      step.max_sms = layer.max_sms;
-      step.logits = routing->logits.from_row(first);
-      step.ids_copy = routing->ids_copy.from_row(first);
-      step.ids = chunk.ids = scratch.ids;
-      step.weights = chunk.weights = scratch.weights;
-      backend.route(step, layer.device, context);
-    }
+    prepare(chunk, scratch);
     backend.run(layer, chunk, choice, workspace + arena.used_bytes(), context);
     first += chunk.tokens;
   }
+}
+
+std::byte* checked_workspace(const core::CallChecks& checks, const Tensor& workspace,
+                             const core::Layer& layer, const core::Batch& batch) {
+  return checks.workspace(workspace, bytes_needed(layer, batch.tokens, batch.top_k));
 }
 
 }  // namespace
@@ -84,8 +79,29 @@ void Experts::operator()(const Tensor& x, const Tensor& ids, const Tensor& weigh
                          const Context& context) const {
   core::CallChecks checks("experts", *layer_, x, out, core::kValueTypes, options);
   const core::Batch batch = checks.with_ids(ids, weights);
-  launch(*this, batch, nullptr,
-         checks.workspace(workspace, bytes_needed(*layer_, batch.tokens, batch.top_k)), context);
+  launch(*layer_, tuning_for(batch.tokens, batch.top_k), batch,
+         checked_workspace(checks, workspace, *layer_, batch), context,
+         [](const core::Batch&, const RoutingScratch&) {});
+}
+
+void Experts::grouped(const Tensor& x, const std::optional<Tensor>& starts, const Tensor& counts,
+                      const Tensor& out, const Tensor& workspace,
+                      const std::optional<Tensor>& x_scale, const Context& context) const {
+  core::Layer layer = *layer_;
+  layer.subset = {.map = {}, .first = 0, .total = experts(), .count = experts()};
+  const CallOptions options{.x_scale = x_scale};
+  core::CallChecks checks("grouped", layer, x, out, core::kValueTypes, options);
+  core::Grouping grouping;
+  const core::Batch batch = checks.with_groups(starts, counts, grouping);
+  launch(layer, {}, batch, checked_workspace(checks, workspace, layer, batch), context,
+         [&](core::Batch& chunk, const RoutingScratch& scratch) {
+           grouping.first_row = chunk.first_token;
+           grouping.rows = chunk.tokens;
+           grouping.max_sms = layer.max_sms;
+           grouping.ids = chunk.ids = scratch.ids;
+           grouping.weights = chunk.weights = scratch.weights;
+           api::backend_for(layer.device).assign(grouping, layer.device, context);
+         });
 }
 
 std::size_t Experts::workspace_bytes(std::int64_t tokens, std::int64_t top_k) const {
@@ -126,8 +142,18 @@ void moe(const Tensor& x, const Tensor& logits, const Router& router, const Expe
   core::CallChecks checks("moe", layer, x, out, core::kValueTypes, options);
   core::Routing routing;
   const core::Batch batch = checks.with_logits(logits, router, routing);
-  launch(experts, batch, &routing,
-         checks.workspace(workspace, bytes_needed(layer, batch.tokens, batch.top_k)), context);
+  launch(layer, experts.tuning_for(batch.tokens, batch.top_k), batch,
+         checked_workspace(checks, workspace, layer, batch), context,
+         [&](core::Batch& chunk, const RoutingScratch& scratch) {
+           core::Routing step = routing;
+           step.tokens = chunk.tokens;
+           step.max_sms = layer.max_sms;
+           step.logits = routing.logits.from_row(chunk.first_token);
+           step.ids_copy = routing.ids_copy.from_row(chunk.first_token);
+           step.ids = chunk.ids = scratch.ids;
+           step.weights = chunk.weights = scratch.weights;
+           api::backend_for(layer.device).route(step, layer.device, context);
+         });
 }
 
 void reference(const Experts& experts, const Tensor& x, const Tensor& ids, const Tensor& weights,

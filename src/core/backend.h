@@ -5,9 +5,11 @@
 #include <cstdint>
 
 #include "core/batch.h"
+#include "core/grouping.h"
 #include "core/layer.h"
 #include "core/quantization.h"
 #include "core/routing.h"
+#include "core/sorting.h"
 #include "octomoe/experts.h"
 #include "octomoe/tensor.h"
 
@@ -43,6 +45,11 @@ class Backend {
 
   virtual void route(const Routing& routing, Device device, const Context& context) const = 0;
 
+  virtual void assign(const Grouping& grouping, Device device, const Context& context) const = 0;
+
+  /// Unlike the rest, this may get no tokens.
+  virtual void sort(const Sorting& job, Device device, const Context& context) const = 0;
+
   virtual void quantize(const Quantization& job, Device device, const Context& context) const = 0;
 
   /// Writes [experts, rows, cols] values to `out`.
@@ -55,5 +62,8 @@ class Backend {
 
 /// No chunk has more slots than this, which bounds the scratch that `moe` needs for its routing.
 inline constexpr int kMaxChunkSlots = 1 << 18;
+
+/// On a GPU, a chunk's activations and partial results take at most this much of the workspace.
+inline constexpr std::int64_t kMaxChunkBytes = std::int64_t{11} << 28U;
 
 }  // namespace octomoe::core

@@ -15,6 +15,22 @@ namespace octomoe::core {
 struct Rows {
   Array values;  ///< [rows, cols], with unit column stride.
   Array scales;  ///< [rows, cols / kActivationBlock]; present only for FP8.
+  /// Unless it is 0, the rows lie in slabs of this many, with a gap after each.
+  unsigned slab_rows = 0;
+  unsigned first = 0;          ///< Where row 0 lies in its slab.
+  std::int64_t value_gap = 0;  ///< In elements.
+  std::int64_t scale_gap = 0;
+
+  /// The rows from `row` on. With slabs, this is the only way to reach any but row 0.
+  [[nodiscard]] OCTOMOE_INLINE Rows from_row(int row) const {
+    Rows rest = {values.from_row(row), scales.from_row(row), slab_rows, 0, value_gap, scale_gap};
+    if (slab_rows == 0) return rest;
+    const unsigned slabs = (first + row) / slab_rows;
+    rest.first = first + row - slabs * slab_rows;
+    rest.values.skip(slabs * value_gap);
+    rest.scales.skip(slabs * scale_gap);
+    return rest;
+  }
 };
 
 /// A slot's routing weight, at each of the three places where it may apply; the others are 1.
@@ -49,6 +65,7 @@ struct Batch {
   float scale = 1;
   WeightOn weight_on = WeightOn::output;
   bool combine = true;
+  bool leaves_skipped = false;  ///< With top_k 1: a skipped slot's row of `out` is not written.
 
   [[nodiscard]] OCTOMOE_INLINE int slots() const { return tokens * top_k; }
   [[nodiscard]] OCTOMOE_INLINE int out_rows() const { return combine ? tokens : slots(); }
@@ -68,7 +85,7 @@ struct Batch {
   /// Tokens [first, first + count).
   [[nodiscard]] Batch chunk(int first, int count) const {
     Batch part = *this;
-    part.x = {x.values.from_row(first), x.scales.from_row(first)};
+    part.x = x.from_row(first);
     part.ids = ids.from_row(first);
     part.weights = weights.from_row(first);
     part.add = add.from_row(first);

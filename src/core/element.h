@@ -136,6 +136,9 @@ struct Array {
   [[nodiscard]] bool is_aligned(int bytes) const {
     return (reinterpret_cast<std::intptr_t>(data) | row_stride * size_bytes(dtype)) % bytes == 0;
   }
+  OCTOMOE_INLINE void skip(std::int64_t elements) {
+    data = static_cast<char*>(data) + elements * size_bytes(dtype);
+  }
   [[nodiscard]] OCTOMOE_INLINE Array from_row(std::int64_t row) const {
     return {data != nullptr ? address(row) : nullptr, row_stride, col_stride, dtype};
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
 #include "core/activation.h"
 #include "core/divisor.h"
@@ -53,7 +54,9 @@ struct Scales {
   [[nodiscard]] OCTOMOE_INLINE bool constant_over_cols(int cols) const {
     return block_cols == kWholeAxis || (block_cols % cols == 0 && first_col % cols == 0);
   }
-  /// The same for aligned runs of `rows` rows.
+  /// Whether each row has scales of its own, evenly spaced.
+  [[nodiscard]] bool is_per_row() const { return block_rows == 1; }
+  /// The same as constant_over_cols, for aligned runs of `rows` rows.
   [[nodiscard]] OCTOMOE_INLINE bool constant_over_rows(int rows) const {
     const int span = rows * row_step;
     return block_rows == kWholeAxis || (block_rows % span == 0 && first_row % span < row_step);
@@ -90,18 +93,40 @@ struct Matrix {
     const auto address = reinterpret_cast<std::intptr_t>(data);
     return (address | expert_stride_bytes | row_stride_bytes) % bytes == 0;
   }
-  [[nodiscard]] OCTOMOE_INLINE const std::uint8_t& zero_byte(int expert, int index, int col) const {
+  /// Whether the two take the same steps along a row, in scales of one type and in zero points.
+  [[nodiscard]] bool is_scaled_like(const Matrix& other) const {
+    const auto layout = [](const Matrix& of) {
+      return std::tuple(of.format, of.scales.dtype, int{of.scales.block_cols}, of.scales.first_col,
+                        of.scales.col_stride, of.zeros.data == nullptr, of.zeros.col_stride,
+                        of.zeros.packed);
+    };
+    return layout(*this) == layout(other);
+  }
+  /// Whether an int reaches any of the scales and zero points from their first.
+  [[nodiscard]] bool has_near_scales(int experts) const {
+    const std::int64_t last_scale = scales.index(experts - 1, rows - 1, cols - 1);
+    return (last_scale | zero_index(experts - 1, rows - 1, cols - 1)) >> 31 == 0;
+  }
+  [[nodiscard]] OCTOMOE_INLINE std::int64_t zero_index(int expert, int index, int col) const {
     const int block = (zeros.first_block + scales.row_block(index)) >> (zeros.packed ? 1 : 0);
-    return zeros.data[expert * zeros.expert_stride + block * zeros.row_stride +
-                      scales.col_block(col) * zeros.col_stride];
+    return expert * zeros.expert_stride + block * zeros.row_stride +
+           scales.col_block(col) * zeros.col_stride;
+  }
+  [[nodiscard]] OCTOMOE_INLINE const std::uint8_t& zero_byte(int expert, int index, int col) const {
+    return zeros.data[zero_index(expert, index, col)];
+  }
+  /// Where a row's zero points lie in their bytes.
+  [[nodiscard]] OCTOMOE_INLINE unsigned zero_shift(int index) const {
+    return zeros.packed ? (zeros.first_block + scales.row_block(index)) % 2 * 4 : 0;
+  }
+  [[nodiscard]] OCTOMOE_INLINE unsigned zero_mask() const {
+    return zeros.packed ? 15 : format == Format::int4 ? 127 : 255;
   }
   /// `F` is the format's type.
   template <class F>
   [[nodiscard]] OCTOMOE_INLINE float zero(int expert, int index, int col) const {
     if (F::kZero == 0 || zeros.data == nullptr) return F::kZero;
-    const std::uint8_t& byte = zero_byte(expert, index, col);
-    const int half = (zeros.first_block + scales.row_block(index)) % 2;
-    return static_cast<float>(zeros.packed ? nibble_at(&byte, half) : byte);
+    return static_cast<float>(zero_byte(expert, index, col) >> zero_shift(index) & zero_mask());
   }
   /// Less its zero point, but not yet scaled.
   [[nodiscard]] OCTOMOE_INLINE float code(int expert, int index, int col) const {

@@ -36,6 +36,16 @@ class CpuBackend final : public core::Backend {
     cpu::route(routing, core::thread_count(context));
   }
 
+  void assign(const core::Grouping& grouping, Device /*device*/,
+              const Context& /*context*/) const override {
+    for (int index = 0; index < grouping.rows; ++index) grouping.assign(index);
+  }
+
+  void sort(const core::Sorting& job, Device /*device*/,
+            const Context& /*context*/) const override {
+    cpu::sort(job);
+  }
+
   void quantize(const core::Quantization& job, Device /*device*/,
                 const Context& context) const override {
     cpu::quantize(job, core::thread_count(context));

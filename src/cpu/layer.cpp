@@ -156,16 +156,16 @@ class Chunk {
   }
 
   void stage_token(int token) const {
-    const core::Rows& x = batch_.x;
+    const core::Rows x = batch_.x.from_row(token);
     const int hidden = layer_.hidden();
-    const void* source = x.values.address(token);
+    const void* source = x.values.data;
     const DType dtype = x.values.dtype;
     float* row = x_row(token);
     for (int col = 0; col < hidden; ++col) row[col] = core::load_float(source, dtype, col);
     std::fill_n(row + hidden, kInputPadding, 0.0F);
     if (x.scales) {
       for (int col = 0; col < hidden; ++col)
-        row[col] *= x.scales.at(token, col / core::kActivationBlock);
+        row[col] *= x.scales.at(0, col / core::kActivationBlock);
     }
     if (layer_.rounds(x.values.dtype)) round_to(layer_.down.format, row, hidden);
   }
@@ -237,6 +237,7 @@ class Chunk {
 
     if (batch_.combine) {
       for (int token = 0; token < batch_.tokens; ++token) {
+        if (batch_.leaves_skipped && buffers_.slot_expert[token] < 0) continue;
         store(token, first, count, totals + std::int64_t{token} * width,
               batch_.add && token < live_tokens_);
       }

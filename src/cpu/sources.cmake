@@ -4,7 +4,8 @@ target_sources(octomoe PRIVATE
   src/cpu/layer.cpp
   src/cpu/portable/kernels.cpp
   src/cpu/quantize.cpp
-  src/cpu/route.cpp)
+  src/cpu/route.cpp
+  src/cpu/sort.cpp)
 
 # Only these files may use the wider instructions; isa.cpp decides at run time which are called.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

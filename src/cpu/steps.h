@@ -7,6 +7,7 @@
 #include "core/layer.h"
 #include "core/quantization.h"
 #include "core/routing.h"
+#include "core/sorting.h"
 #include "cpu/isa.h"
 
 namespace octomoe::cpu {
@@ -17,6 +18,7 @@ void run_layer(const Kernels& kernels, const core::Layer& layer, const core::Bat
                std::byte* workspace, int threads);
 
 void route(const core::Routing& routing, int threads);
+void sort(const core::Sorting& job);
 
 void quantize(const core::Quantization& job, int threads);
 void dequantize(const core::Matrix& matrix, int experts, float* out, int threads);

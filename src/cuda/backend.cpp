@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
 #include "cuda/decode/decode.h"
+#include "cuda/general/general.h"
 #include "cuda/kernels.h"
 #include "cuda/plan.h"
 #include "cuda/runtime.h"
@@ -24,15 +25,24 @@ class CudaBackend final : public core::Backend {
   void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& choice,
            std::byte* workspace, const Context& context) const override {
     const Queue queue(layer.device, context, layer.max_sms);
-    if (choice.variant == static_cast<int>(Pipeline::decode)) {
-      decode::run(queue, layer, batch, workspace);
-    } else {
-      sm90::run(queue, layer, batch, choice.tuning, workspace);
+    switch (static_cast<Pipeline>(choice.variant)) {
+      case Pipeline::decode: return decode::run(queue, layer, batch, workspace);
+      case Pipeline::general: return general::run(queue, layer, batch, workspace);
+      default: return sm90::run(queue, layer, batch, choice, workspace);
     }
   }
 
   void route(const core::Routing& routing, Device device, const Context& context) const override {
     cuda::route(Queue(device, context, routing.max_sms), routing);
+  }
+
+  void assign(const core::Grouping& grouping, Device device,
+              const Context& context) const override {
+    cuda::assign(Queue(device, context, grouping.max_sms), grouping);
+  }
+
+  void sort(const core::Sorting& job, Device device, const Context& context) const override {
+    cuda::sort(Queue(device, context), job);
   }
 
   void quantize(const core::Quantization& job, Device device,

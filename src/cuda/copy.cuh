@@ -32,4 +32,7 @@ __device__ __forceinline__ void copy_4(std::uint32_t target, const void* source)
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
+/// Waits for all this thread's copies.
+__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 }  // namespace octomoe::cuda

@@ -3,17 +3,23 @@
 // Every kernel of a call waits before it lets its successor start. So when a kernel starts, all
 // but its direct predecessor have finished: unless it is a call's first kernel, it may read the
 // call's inputs before it waits. It writes nothing before then.
+//
+// Other GPUs than Hopper run sm_80 code, and their kernels are launched in order.
 #pragma once
 
 namespace octomoe::cuda {
 
 /// Returns once the predecessor has finished and its writes are visible.
 __device__ __forceinline__ void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 __device__ __forceinline__ void let_successor_start() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 __device__ __forceinline__ void take_turn() {

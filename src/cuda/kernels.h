@@ -3,14 +3,30 @@
 
 #include <cstddef>
 
+#include "core/batch.h"
+#include "core/grouping.h"
 #include "core/layer.h"
 #include "core/quantization.h"
 #include "core/routing.h"
+#include "core/sorting.h"
 #include "cuda/runtime.h"
 
 namespace octomoe::cuda {
 
+/// Rewrites rows of activations as a GEMM reads them.
+struct Staging {
+  core::Rows source;
+  core::Array target;  ///< Its rows are filled up with zeros. It may be the source.
+  int rows;
+  int cols;
+  bool rounds = false;  ///< For precision a8: to the grid of `format`.
+  Format format = Format::fp8;
+};
+
+void stage(const Queue& queue, const Staging& job);
 void route(const Queue& queue, const core::Routing& routing);
+void sort(const Queue& queue, const core::Sorting& sorting);
+void assign(const Queue& queue, const core::Grouping& grouping);
 void quantize(const Queue& queue, const core::Quantization& job);
 void dequantize(const Queue& queue, const core::Matrix& matrix, int experts, float* out);
 void read_probe(const Queue& queue, const std::byte* data, std::size_t bytes);

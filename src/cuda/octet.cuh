@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "core/element.h"
-#include "core/formats/fp8.h"
+#include "core/formats/table.h"
 #include "cuda/warp.cuh"
 
 namespace octomoe::cuda {
@@ -23,10 +23,39 @@ __device__ __forceinline__ std::uint32_t pack_bf16(float low, float high) {
   return core::bit_cast<std::uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
-__device__ __forceinline__ std::uint32_t pack_fp8(float first, float second, float third,
-                                                  float fourth) {
-  return __nv_fp8x4_e4m3(make_float4(first, second, third, fourth)).__x;
+/// Four FP8 or INT8 codes.
+template <Format kFormat>
+__device__ __forceinline__ std::uint32_t pack_codes(float first, float second, float third,
+                                                    float fourth) {
+  if (kFormat == Format::fp8) return __nv_fp8x4_e4m3(make_float4(first, second, third, fourth)).__x;
+  // The sum rounds a value to an integer, and leaves that in its low bits.
+  const auto code = [](float value) { return __float_as_uint(__fadd_rn(value, 0x1.8p23F)); };
+  return __byte_perm(__byte_perm(code(first), code(second), 0x40),
+                     __byte_perm(code(third), code(fourth), 0x40), 0x5410);
 }
+
+/// The largest magnitude among a block's values, which sets its scale.
+template <Format kFormat>
+struct Extreme {
+  float largest = 0;
+
+  /// INT8 has no code for NaN, so that has to spoil the scale. Its bits are above any number's.
+  __device__ __forceinline__ void add(float value) {
+    if (kFormat == Format::fp8) {
+      largest = fmaxf(largest, fabsf(value));
+    } else {
+      largest = __uint_as_float(max(__float_as_uint(largest), __float_as_uint(fabsf(value))));
+    }
+  }
+
+  /// Of the block that `kLanes` neighbouring lanes hold.
+  template <int kLanes>
+  __device__ __forceinline__ float scale() const {
+    if (kFormat == Format::fp8) return core::fp8_scale(max_over_lanes<kLanes>(largest));
+    const float all = max_over_lanes<kLanes>(fminf(largest, INFINITY));
+    return all < INFINITY ? core::activation_scale(kFormat, all) : NAN;
+  }
+};
 
 __device__ __forceinline__ void unpack(uint4 bits, DType dtype, Octet& values) {
   const std::uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
@@ -104,10 +133,13 @@ __device__ __forceinline__ void store_octet(const core::Array& array, std::int64
   }
 }
 
-__device__ __forceinline__ uint2 to_fp8(const Octet& values, float factor) {
-  return make_uint2(
-      pack_fp8(values[0] * factor, values[1] * factor, values[2] * factor, values[3] * factor),
-      pack_fp8(values[4] * factor, values[5] * factor, values[6] * factor, values[7] * factor));
+template <Format kFormat>
+__device__ __forceinline__ uint2 to_codes(const Octet& values, float factor) {
+  const auto four = [&](const float* from) {
+    return pack_codes<kFormat>(from[0] * factor, from[1] * factor, from[2] * factor,
+                               from[3] * factor);
+  };
+  return make_uint2(four(values), four(values + 4));
 }
 
 struct QuantizedOctet {
@@ -116,12 +148,13 @@ struct QuantizedOctet {
 };
 
 /// Quantises the activation block that sixteen neighbouring lanes hold. The whole warp calls it.
+template <Format kFormat>
 __device__ __forceinline__ QuantizedOctet quantize_block(const Octet& values) {
-  float largest = 0;
+  Extreme<kFormat> extreme;
 #pragma unroll
-  for (const float value : values) largest = fmaxf(largest, fabsf(value));
-  const float scale = core::fp8_scale(max_over_lanes<core::kActivationBlock / 8>(largest));
-  return {to_fp8(values, core::fp8_inverse_scale(scale)), scale};
+  for (const float value : values) extreme.add(value);
+  const float scale = extreme.template scale<core::kActivationBlock / 8>();
+  return {to_codes<kFormat>(values, core::fp8_inverse_scale(scale)), scale};
 }
 
 }  // namespace octomoe::cuda

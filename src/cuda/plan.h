@@ -1,4 +1,5 @@
-// Choosing a GPU pipeline. A pure function of the layer's description and the batch's size.
+// Choosing a GPU pipeline. A pure function of the layer's description, the batch's size and the
+// GPU.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,7 @@
 namespace octomoe::cuda {
 
 /// The values of core::Choice::variant.
-enum class Pipeline : std::uint8_t { decode, wgmma };
+enum class Pipeline : std::uint8_t { decode, wgmma, general };
 
 core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning& tuning);
 

@@ -1,8 +1,10 @@
 #include "cuda/runtime.h"
 
 #include <array>
+#include <cstdlib>
 #include <limits>
 #include <set>
+#include <string_view>
 #include <utility>
 
 #include "core/checks/argument.h"
@@ -13,11 +15,10 @@ namespace {
 
 /// A kernel must opt in to more dynamic shared memory than this.
 constexpr std::size_t kDefaultSharedBytes = std::size_t{48} << 10U;
-constexpr int kMaxSharedBytes = 227 << 10;
 
-int attribute(cudaDeviceAttr which, Device device) {
+int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
-  check(cudaDeviceGetAttribute(&value, which, device.index), "querying the device");
+  check(cudaDeviceGetAttribute(&value, which, device), "querying the device");
   return value;
 }
 
@@ -25,7 +26,8 @@ int attribute(cudaDeviceAttr which, Device device) {
 void allow_all_shared_memory(const void* kernel, int device) {
   thread_local std::set<std::pair<const void*, int>> done;
   if (done.contains({kernel, device})) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
         "reserving shared memory");
   done.emplace(kernel, device);
 }
@@ -40,22 +42,28 @@ void check(cudaError_t status, const char* action) {
       status == cudaErrorInsufficientDriver ? " octomoe needs driver 580 or later." : ""));
 }
 
-int multiprocessors(Device device) {
-  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
-  if (major != 9) {
+bool is_hopper(Device device) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device.index);
+  if (major < 8) {
     throw ValueError(core::join("the tensors are on ", core::text(device),
                                 ", which has compute capability ", major, ".",
-                                attribute(cudaDevAttrComputeCapabilityMinor, device),
-                                ", but kernels are built only for 9.0 (Hopper)."));
+                                attribute(cudaDevAttrComputeCapabilityMinor, device.index),
+                                ", but it must be 8.0 (Ampere) or later."));
   }
-  return attribute(cudaDevAttrMultiProcessorCount, device);
+  const char* value = std::getenv("OCTOMOE_GPU_ISA");  // NOLINT(concurrency-mt-unsafe): only read.
+  const std::string_view cap = value != nullptr ? value : "";
+  if (!cap.empty() && cap != "sm80" && cap != "sm90") {
+    throw ValueError(core::join("OCTOMOE_GPU_ISA is \"", cap, "\", but must be sm80 or sm90."));
+  }
+  return major == 9 && cap != "sm80";
 }
 
 Queue::Queue(Device device, const Context& context, int max_sms)
     : stream_(static_cast<cudaStream_t>(context.stream)),
-      sms_(multiprocessors(device)),
+      sms_(attribute(cudaDevAttrMultiProcessorCount, device.index)),
       max_blocks_(std::numeric_limits<std::int32_t>::max()),
-      device_(device.index) {
+      device_(device.index),
+      overlaps_(is_hopper(device)) {
   // Blocks spread over all free multiprocessors, so only their number can keep some free.
   if (max_sms > 0 && max_sms < sms_) max_blocks_ = sms_ = max_sms;
   check(cudaGetDevice(&previous_device_), "reading the current device");
@@ -84,7 +92,7 @@ void Queue::launch(const void* kernel, Shape shape, const void* params, bool ear
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream_;
   config.attrs = attributes.data();
-  if (early) config.numAttrs = shape.cluster_blocks > 1 ? 3 : 2;
+  if (early && overlaps_) config.numAttrs = shape.cluster_blocks > 1 ? 3 : 2;
   void* argument = const_cast<void*>(params);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
 }

@@ -14,8 +14,9 @@ namespace octomoe::cuda {
 /// Throws DeviceError unless `status` is success. `action` completes "CUDA failed while ...".
 void check(cudaError_t status, const char* action);
 
-/// How many multiprocessors the device has. Throws unless it is a GPU that we have kernels for.
-int multiprocessors(Device device);
+/// Whether the device has Hopper's own instructions, and OCTOMOE_GPU_ISA allows them.
+/// Throws unless it is a GPU that we have kernels for.
+bool is_hopper(Device device);
 
 /// Where kernels go. It makes its device current for as long as it lives.
 class Queue {
@@ -61,6 +62,7 @@ class Queue {
   int sms_;
   std::int64_t max_blocks_;
   int device_;
+  bool overlaps_;  ///< Whether a kernel may start before its predecessor ends.
   int previous_device_ = 0;
 };
 

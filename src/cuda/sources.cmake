@@ -26,18 +26,28 @@ endif()
 
 find_package(CUDAToolkit REQUIRED)
 include(cmake/generate_wgmma.cmake)
-generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/sm90/wgmma_shapes.cuh" 16 32 64 128)
+generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/sm90/wgmma_shapes.cuh" 16 32 64 128 256)
 
-target_sources(octomoe PRIVATE
-  src/cuda/backend.cpp
-  src/cuda/decode/decode.cu
-  src/cuda/plan.cpp
+# These also serve other GPUs than Hopper: Ampere and Ada directly, and later ones through PTX.
+set(octomoe_portable_kernels
+  src/cuda/general/general.cu
   src/cuda/probe.cu
   src/cuda/quantize.cu
   src/cuda/route.cu
+  src/cuda/sort.cu
+  src/cuda/stage.cu)
+set_source_files_properties(${octomoe_portable_kernels} PROPERTIES COMPILE_OPTIONS
+  "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
+
+target_sources(octomoe PRIVATE
+  ${octomoe_portable_kernels}
+  src/cuda/backend.cpp
+  src/cuda/decode/decode.cu
+  src/cuda/plan.cpp
   src/cuda/runtime.cpp
   src/cuda/sm90/combine.cu
-  src/cuda/sm90/gemm.cu
+  src/cuda/sm90/gemm_a16.cu
+  src/cuda/sm90/gemm_a8.cu
   src/cuda/sm90/pipeline.cpp
   src/cuda/sm90/prepare.cu
   src/cuda/sm90/schedule.cpp

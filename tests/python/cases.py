@@ -125,8 +125,6 @@ def make_case(
     **weight_options,
 ):
     device, format = backend.device, weight_options.get("format", "fp8")
-    if format == "fp32" and device != "cpu":
-        pytest.skip("FP32 weights run only on the CPU")
     if backend.precision == "a8" and format not in ("fp8", "int8"):
         pytest.skip("a8 is for FP8 and INT8 weights")
 
@@ -149,6 +147,27 @@ def make_case(
     return Case(layer, x, ids, torch.rand(tokens, top_k, device=device) + 0.25)
 
 
+def unscaled(values, **options):
+    return om.Weight(values.to(FP8), values.new_ones(len(values)), **options)
+
+
+def one_activation(backend, gate, up, layout="gate_up", activation="silu"):
+    """The output of a layer that computes act(gate, up) and nothing else."""
+    rows = {"gate_up": (0, 128), "up_gate": (128, 0), "interleaved": (0, 1)}[layout]
+    gate_up = torch.zeros(1, 256, 128, device=backend.device)
+    gate_up[0, rows, 0] = gate_up.new_tensor([gate, up])
+    identity = torch.eye(128, device=backend.device)
+    experts = om.Experts(
+        unscaled(gate_up),
+        unscaled(identity[None]),
+        layout=layout,
+        activation=activation,
+        precision=backend.precision,
+    )
+    ids = torch.zeros(1, 1, dtype=torch.int64, device=backend.device)
+    return experts(identity[:1], ids, identity[:1, :1])[0, 0].item()
+
+
 def row_errors(result, expected):
     """Relative L2 error in each row: 0 for a row that is zero in both."""
     difference = (result.to(expected.device).double() - expected).norm(dim=-1)
@@ -162,7 +181,7 @@ def overall_error(result, expected):
 def assert_right(case, result=None):
     """Compares row by row with the model, which quantises wherever the kernel does.
 
-    a16 has its promised 1%. With a8, a difference of a few 2^-9 before an activation is quantised
+    a16 has its promised 1%, and FP32 throughout its 1e-5. With a8, a difference of a few 2^-9 before an activation is quantised
     moves a few percent of the codes by one step of 6 to 12%. That is up to 2% overall, and as much
     as one step in a row that a single large activation dominates. A kernel that did not quantise,
     or did so elsewhere, would be off by 4% overall.
@@ -171,5 +190,12 @@ def assert_right(case, result=None):
     expected = case.model(a8=case.a8)
     assert result.shape == expected.shape
     errors = row_errors(result, expected)
-    assert errors.max() < (0.12 if case.a8 else 0.01), f"row {errors.argmax()} of {len(errors)}"
+    first = case.experts.gate_up
+    weights = (
+        (*first, case.experts.down) if isinstance(first, tuple) else (first, case.experts.down)
+    )
+    in_fp32 = {weight.format for weight in weights} == {"fp32"} and result.dtype == torch.float32
+    assert errors.max() < (0.12 if case.a8 else 1e-5 if in_fp32 else 0.01), (
+        f"row {errors.argmax()} of {len(errors)}"
+    )
     assert overall_error(result, expected) < (0.025 if case.a8 else 0.01)

@@ -15,7 +15,7 @@ class Backend:
     isa: str | None = None
 
     def __str__(self):
-        return f"{self.isa or self.device}-{self.precision}"
+        return "-".join(filter(None, (self.device, self.isa, self.precision)))
 
 
 BACKENDS = [
@@ -25,6 +25,8 @@ BACKENDS = [
     Backend("cpu", "a8"),
     Backend("cuda", "a16"),
     Backend("cuda", "a8"),
+    Backend("cuda", "a16", "sm80"),
+    Backend("cuda", "a8", "sm80"),
 ]
 
 
@@ -52,7 +54,8 @@ def backend(request, monkeypatch):
     backend = request.param
     if backend.device == "cuda":
         request.getfixturevalue("cuda")
-    if backend.isa:
+        monkeypatch.setenv("OCTOMOE_GPU_ISA", backend.isa or "sm90")
+    elif backend.isa:
         monkeypatch.setenv("OCTOMOE_CPU_ISA", backend.isa)
         if _native.cpu_isa() != backend.isa:
             pytest.skip(f"this CPU has no {backend.isa}")

@@ -185,3 +185,17 @@ def test_tune_refuses(octomoe, tmp_path, arguments, message):
     status, _ = octomoe("tune", *arguments)
     assert message in status
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("format", "weight_bytes"), [("bf16", 2), ("int8", 1), ("int4", 9 / 16), ("mxfp4", 17 / 32)]
+)
+def test_bench_in_another_format(octomoe, device, format, weight_bytes):
+    status, output = octomoe(
+        "bench", *SMALL, "--tokens", "300", "--device", device, "--format", format, "--json"
+    )
+    assert status == 0
+    (cell,) = json.loads(output.out)["cells"]
+    assert cell["shape"]["format"] == format
+    assert cell["touched_bytes"] == 8 * 3 * 256 * 256 * weight_bytes + 2 * 300 * 256 * 2
+    assert all(0 < timing["error"] < 0.03 for timing in (cell["ours"], *cell["peers"]))

@@ -20,7 +20,7 @@ ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
         ("auto", 1, {}, ("decode_mma", "a16")),
         ("auto", 4096, {}, ("sm90_wgmma", "a8")),
         ("a8", 1, {}, ("sm90_wgmma", "a8")),
-        ("a16", 4096, {}, ("decode_mma", "a16")),
+        ("a16", 4096, {}, ("sm90_wgmma", "a16")),
         ("auto", 1, {"hidden": 2880, "intermediate": 176}, ("decode_mma", "a16")),
         (
             "auto",
@@ -28,8 +28,13 @@ ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
             {"hidden": 2880, "intermediate": 192, "layout": "interleaved"},
             ("sm90_wgmma", "a8"),
         ),
-        ("auto", 4096, {"hidden": 130}, ("decode_mma_bytewise", "a16")),
-        ("a8", 4096, {"scales": (1, 128)}, ("decode_mma", "a8")),
+        ("auto", 4096, {"hidden": 130}, ("general_mma", "a16")),
+        ("a8", 4096, {"scales": (1, 128)}, ("general_fp32", "a8")),
+        ("auto", 4096, {"scales": (1, 128)}, ("sm90_wgmma", "a16")),
+        ("auto", 4096, {"format": "int8"}, ("sm90_wgmma", "a8")),
+        ("auto", 1, {"format": "mxfp4", "hidden": 2880}, ("decode_mma", "a16")),
+        ("auto", 4096, {"format": "mxfp4", "hidden": 2880}, ("sm90_wgmma", "a16")),
+        ("auto", 1, {"format": "fp32"}, ("general_fp32", "a16")),
     ],
 )
 def test_explain_names_the_kernel(cuda, precision, tokens, description, expected):
@@ -89,21 +94,61 @@ def test_chained_calls_see_each_others_results(cuda, tokens):
     assert torch.equal(x, expected)
 
 
-@ONE_FOR_EACH_PIPELINE
-def test_calls_overlap_on_their_own_streams(cuda, tokens):
-    cases = [
-        make_case(Backend(cuda, "auto"), tokens=tokens, hidden=2048, intermediate=1024)
-        for _ in range(3)
-    ]
-    expected = [case.run() for case in cases]
-    torch.cuda.synchronize()
-    results = []
-    for case in cases * 4:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(1_000_000)  # The copy comes late for a call on any other stream.
-            results.append(case.experts(case.x.clone(), case.ids, case.weights))
-    torch.cuda.synchronize()
-    assert all(map(torch.equal, results, expected * 4))
+@pytest.mark.parametrize("name", VARIANTS)
+def test_decode_with_many_rows(cuda, name):
+    """Only a tuning file asks for this, but skewed routing also gives an expert many groups."""
+    case = VARIANTS[name](Backend(cuda, "a16"), tokens=270)
+    case.experts = case.experts._with_tuning(Entry(1, case.ids.shape[1], decode=True))
+    if case.experts.explain(*case.ids.shape).kernel == "decode_mma":
+        assert_right(case)
+    else:
+        pytest.skip("the decode kernels do not take this layer")
+
+
+FAST_FORMATS = {
+    "bf16": {"format": "bf16"},
+    "fp16": {"format": "fp16"},
+    "fp8": {"scales": (32, 32)},
+    "int8": {"format": "int8", "scales": "channel"},
+    "uint8": {"format": "uint8", "scales": (1, 128), "zero": "each", "scale_dtype": torch.float16},
+    "int4": {"format": "int4", "scales": (1, 32), "scale_dtype": torch.bfloat16},
+    "int4_zeros": {"format": "int4", "scales": (1, 64), "zero": "each"},
+    "int4_packed_zeros": {"format": "int4", "scales": (1, 32), "zero": "packed"},
+    "mxfp4": {"format": "mxfp4"},
+}
+
+
+@pytest.mark.parametrize("layout", ["up_gate", "interleaved", "ungated"])
+@pytest.mark.parametrize("name", FAST_FORMATS)
+@pytest.mark.parametrize("counts", [(1, 0, 2), (1, 1, 1, 7, 0), (1, 17, 33, 65, 129)], ids=str)
+def test_every_tile_of_every_format(cuda, name, layout, counts):
+    ids = torch.repeat_interleave(torch.tensor(counts))
+    sizes = {"tokens": len(ids), "experts": len(counts), "hidden": 608, "intermediate": 352}
+    case = make_case(
+        Backend(cuda, "a16"), top_k=1, layout=layout, bias=True, **sizes, **FAST_FORMATS[name]
+    )
+    case.ids = ids[torch.randperm(len(ids)), None].to(cuda)
+    decodes = len(ids) <= 10 and name != "fp8"
+    assert case.experts.explain(len(ids), 1).kernel == ("decode_mma" if decodes else "sm90_wgmma")
+    assert_right(case)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), [("int8", "a8"), *((name, "a16") for name in FAST_FORMATS)]
+)
+def test_every_format_with_every_choice_made(cuda, name, precision):
+    case = make_case(
+        Backend(cuda, precision), tokens=500, hidden=1312, intermediate=160, **FAST_FORMATS[name]
+    )
+    case.experts = case.experts._with_tuning(Entry(1, 2, False, True, True, True, True))
+    assert_right(case)
+
+
+def test_an_unknown_isa(cuda, monkeypatch):
+    case = make_case(Backend(cuda, "auto"))
+    monkeypatch.setenv("OCTOMOE_GPU_ISA", "sm70")
+    with pytest.raises(ValueError, match='OCTOMOE_GPU_ISA is "sm70"'):
+        case.experts(case.x, case.ids, case.weights)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,10 @@
 import pytest
 import torch
 
+import model
 import octomoe as om
-from cases import make_case
+from cases import make_case, one_activation, unscaled
 from model import FP8
-
-
-def unscaled(values, **options):
-    return om.Weight(values.to(FP8), values.new_ones(len(values)), **options)
 
 
 def with_power_of_two_scales(values):
@@ -78,43 +75,41 @@ def test_every_finite_code_decodes_exactly(backend, tokens):
     assert torch.equal(result.cpu(), codes.view(FP8).bfloat16().expand(tokens, -1))
 
 
-def one_activation(backend, gate, up, layout="gate_up", activation="silu"):
-    """The output of a layer that computes act(gate, up) and nothing else."""
-    rows = {"gate_up": (0, 128), "up_gate": (128, 0), "interleaved": (0, 1)}[layout]
-    gate_up = torch.zeros(1, 256, 128, device=backend.device)
-    gate_up[0, rows, 0] = gate_up.new_tensor([gate, up])
-    identity = torch.eye(128, device=backend.device)
-    experts = om.Experts(
-        unscaled(gate_up),
-        unscaled(identity[None]),
-        layout=layout,
-        activation=activation,
-        precision=backend.precision,
-    )
-    ids = torch.zeros(1, 1, dtype=torch.int64, device=backend.device)
-    return experts(identity[:1], ids, identity[:1, :1])[0, 0].item()
-
-
-@pytest.mark.parametrize("layout", ["gate_up", "up_gate", "interleaved"])
-def test_gate_and_up_are_not_swapped(backend, layout):
-    # Swapped, it would be 1.762. The tolerance is one BF16 rounding.
-    assert one_activation(backend, 1, 2, layout) == pytest.approx(1.4621, rel=2**-8)
-
-
-def test_the_limit_clamps_both_halves(backend):
-    result = one_activation(backend, 20, -20, activation=om.Activation("silu", limit=10))
-    assert result == pytest.approx(-99.995, rel=2**-8)
-
-
 def test_a_very_negative_gate_keeps_its_relative_accuracy(backend):
     assert one_activation(backend, -20, 1) == pytest.approx(-4.1223e-8, rel=2**-8)
 
 
-@pytest.mark.parametrize("tokens", [2, 200])
-def test_zeros_give_exactly_zero(backend, tokens):
-    case = make_case(backend, tokens=tokens, activation="relu2")
-    case.x[0] = 0
-    case.x[1, :128] = 0
-    result = case.run()
-    assert not result[0].any()
-    assert result.isfinite().all()
+@pytest.mark.parametrize("tokens", [1, 100])
+@pytest.mark.parametrize(
+    ("format", "zero"),
+    [
+        *((format, None) for format in ("int8", "uint8", "int4", "mxfp4")),
+        *(("uint8", zero) for zero in (0, 77, 255)),
+        *(("int4", zero) for zero in (0, 16, 127)),
+    ],
+)
+def test_every_integer_and_four_bit_code_decodes_exactly(backend, format, zero, tokens):
+    """Token t picks column t of down, in which every byte occurs."""
+    if backend.precision == "a8":
+        pytest.skip("a8 takes these codes as they are, or not at all")
+    device, size = backend.device, 256
+    elements = size // 2 if format.endswith("4") else size
+    identity = torch.eye(size, device=device)
+    every = (torch.arange(size)[:, None] + torch.arange(elements)).to(device, torch.uint8)[None]
+
+    def weight(data, zero):
+        grid = (1, size, size // 32) if format == "mxfp4" else (1, size)
+        scale = torch.full(grid, 127, dtype=torch.uint8, device=device)
+        zeros = None if zero is None else torch.full_like(scale, zero)
+        data = data.view(torch.int8) if format == "int8" else data
+        return om.Weight(data, scale, zero=zeros, format=format)
+
+    base = 0 if zero is not None else {"uint8": 128, "int4": 8}.get(format, 0)
+    ones = (identity * (2 if format == "mxfp4" else 1) + base).to(torch.uint8)[None]
+    ones = ones[..., 0::2] | ones[..., 1::2] << 4 if elements != size else ones
+    down = weight(every, zero)
+    first = weight(ones, zero and 0)
+    experts = om.Experts(first, down, layout="ungated", activation="relu2", precision="a16")
+    ids = torch.zeros(tokens, 1, dtype=torch.int32, device=device)
+    result = experts(identity[:tokens], ids, ids + 1.0)
+    assert torch.equal(result.double(), model.weight_values(down, 0).T[:tokens])

@@ -11,7 +11,8 @@ import octomoe as om
 from cases import Case, assert_right, make_case, overall_error, row_errors
 from conftest import Backend
 from octomoe.bench import data
-from octomoe.bench.shapes import SCALES, Shape
+from octomoe.bench.shapes import SCALES, SHAPES, Shape
+from octomoe.weight import FORMATS
 
 FEW_AND_MANY = pytest.mark.parametrize("tokens", [6, 290])
 
@@ -31,6 +32,18 @@ def test_accuracy(backend, scales):
         assert 0.02 < overall_error(result, expected) < 0.05  # The least shows that it quantised.
         assert errors.quantile(0.99) < 0.08
         assert errors.max() < 0.20
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format != "fp8"])
+@FEW_AND_MANY
+def test_accuracy_of_each_format(backend, format, tokens):
+    if backend.precision == "a8" and format != "int8":
+        pytest.skip("a8 is for FP8 and INT8 weights")
+    shape, device = Shape("small", 8, 8, 2, 512, 256, format=format), torch.device(backend.device)
+    x, ids, weights, _ = data.random_inputs(shape, tokens, device)
+    case = Case(data.random_experts(shape, device, backend.precision), x.float(), ids, weights)
+    limit = 0.05 if case.a8 else 1e-5 if format == "fp32" else 0.01
+    assert row_errors(case.run(), case.model()).max() < limit
 
 
 @FEW_AND_MANY
@@ -117,33 +130,49 @@ def test_moe_has_the_bits_of_the_two_steps(backend, tokens):
     assert torch.equal(chosen, ids.long())
 
 
-def test_weights_are_read_at_each_call(backend):
-    case, other = make_case(backend, bias=True), make_case(backend, bias=True)
-    case.run()
-    for name in ("gate_up", "down"):
-        for part in ("data", "scale", "bias"):
-            getattr(getattr(case.experts, name), part).copy_(
-                getattr(getattr(other.experts, name), part)
-            )
-    assert torch.equal(case.run(), dataclasses.replace(case, experts=other.experts).run())
-
-
-def test_zero_tokens(backend):
-    case = make_case(backend, tokens=0)
-    assert case.experts(case.x, case.ids, case.weights).shape == (0, 256)
-    assert om.moe(case.x, case.x[:, :4], om.Router(2), case.experts, combine=False).shape == (
-        0,
-        2,
-        256,
-    )
-
-
-def test_a_workspace_serves_any_smaller_batch(device):
-    experts = make_case(Backend(device, "auto"), hidden=7168, intermediate=128).experts
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "fp32"])
+def test_a_workspace_serves_any_smaller_batch(device, format):
+    experts = make_case(
+        Backend(device, "auto"), hidden=7168, intermediate=128, format=format
+    ).experts
     tokens = sorted({int(1.3**power) for power in range(73)})
     sizes = [experts.workspace_bytes(count, 8) for count in tokens]
     assert sizes == sorted(sizes)
     assert sizes[-1] < 3 << 30
+
+
+@pytest.mark.slow
+def test_131072_tokens_of_deepseek_within_3_gib(device):
+    shape, tokens = SHAPES["deepseek-tp8"], 131_072
+    experts = data.random_experts(shape, torch.device(device))
+    assert experts.workspace_bytes(tokens, shape.top_k) < 3 << 30
+    inputs = data.random_inputs(shape, tokens, torch.device(device))[:3]
+    result = Case(experts, *inputs).run()
+    some = slice(None, None, 16383)
+    case = Case(experts, *(tensor[some] for tensor in inputs))
+    case.change_experts(precision=experts.explain(tokens, shape.top_k).precision)
+    assert result.isfinite().all()
+    assert_right(case, result[some])
+
+
+def test_running_out_of_memory_spoils_nothing(device):
+    case = make_case(
+        Backend(device, "auto"), tokens=1, experts=1, top_k=1, hidden=131_072, intermediate=16
+    )
+    inputs = case.x, case.ids, case.weights
+    before, expected = case.x.clone(), case.run()
+    with pytest.raises(RuntimeError, match="allocate"):
+        case.experts(*(tensor.expand(2**31 - 1, -1) for tensor in inputs))
+    assert torch.equal(case.x, before)
+    assert torch.equal(case.experts(*inputs), expected)
+
+
+def test_a_batch_past_the_limit_is_refused_before_its_result_is_made():
+    case = make_case(Backend("cpu", "auto"), tokens=1)
+    with pytest.raises(
+        ValueError, match="tokens is 1099511627776, but must be from 0 to 1073741823"
+    ):
+        case.experts(*(tensor.expand(2**40, -1) for tensor in (case.x, case.ids, case.weights)))
 
 
 def test_calls_may_overlap_from_several_threads(backend):

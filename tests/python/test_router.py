@@ -62,45 +62,6 @@ def test_rule(device, rule, biased, dtype):
     torch.testing.assert_close(weights.double(), expected_weights, rtol=1e-5, atol=0)
 
 
-def chosen(device, logits, top_k, bias=None, **options):
-    bias = None if bias is None else torch.tensor(bias, device=device)
-    logits = torch.tensor(logits, dtype=torch.bfloat16, device=device)
-    return om.Router(top_k, bias=bias, **options)(logits)[0].tolist()
-
-
-def test_ties_go_to_the_lowest_index(device):
-    assert chosen(device, [1.0] * 80, 3) == [0, 1, 2]
-    assert chosen(device, [1.0] * 80, 3, groups=40, top_groups=2) == [0, 1, 2]
-    assert chosen(device, [-0.0, 0.0], 1, score="none") == [0]
-
-
-def test_dropped_groups_lose_even_to_negative_keys(device):
-    assert chosen(device, [0.0] * 4, 2, [-2.0, -2, -3, -3], score="sigmoid", groups=2) == [0, 1]
-
-
-def test_group_scores(device):
-    keys = [0.9, 0.1, 0.6, 0.6]
-    assert chosen(device, keys, 2, score="none", groups=2) == [2, 3]
-    assert chosen(device, keys, 2, score="none", groups=2, group_score="max") == [0, 1]
-
-
-def test_selection_is_in_fp32(device):
-    assert chosen(device, [0.0, 0.0], 1, [7.0, 7.01]) == [1]
-
-
-@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrt_softplus", "none"])
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_a_bad_row_gets_distinct_ids_and_spoils_no_other(device, score, poison):
-    router = om.Router(8, score=score, groups=4, top_groups=2)
-    logits = torch.randn(3, 16, device=device)
-    clean = router(logits)
-    logits[1] = poison
-    result = router(logits)
-    assert result[0][1].tolist() == list(range(8))
-    for got, expected in zip(result, clean, strict=True):
-        assert torch.equal(got[::2], expected[::2])
-
-
 def test_the_bias_is_read_at_each_call(device):
     router = om.Router(1, bias=torch.zeros(4, device=device))
     router.bias[2] = 1

@@ -82,6 +82,7 @@ for _layout in ("gate_up", "up_gate", "interleaved"):
             intermediate=70,
         )
 _described("narrow_with_terms", scales="channel", bias=True, hidden=1920, intermediate=128)
+_described("fp32_throughout", format="fp32", dtype=torch.float32, hidden=2050, bias=True)
 _described("x_fp16", dtype=torch.float16)
 _described("x_fp32", dtype=torch.float32)
 _described("pair", pair=True, bias=True)

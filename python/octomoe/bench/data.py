@@ -1,12 +1,13 @@
 """Gaussian weights and tokens with unit-variance pre-activations, and their routing."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 import octomoe as om
-from octomoe.bench.shapes import Shape
+from octomoe.bench.shapes import EIGHT_BIT, GROUP, Shape
 
 #: Weights are drawn this many at a time, so that their unquantised form never exists whole.
 _DRAW = 1 << 26
@@ -22,28 +23,48 @@ class Inputs(NamedTuple):
     logits: torch.Tensor  #: Which gave the ids and weights.
 
 
+def _quantize(shape: Shape, values: torch.Tensor) -> om.Weight:
+    if shape.format == "int4":
+        return om.quantize(values, "int4", (1, GROUP), scale_dtype=torch.bfloat16)
+    if shape.format not in EIGHT_BIT or shape.scales == "block":
+        return om.quantize(values, shape.format)
+    if shape.scales == "channel":
+        return om.quantize(values, shape.format, None)
+    whole = om.quantize(values, shape.format, (values.shape[1], values.shape[2]))
+    assert whole.scale is not None
+    return dataclasses.replace(whole, scale=whole.scale.flatten(), block=None)
+
+
 def random_weight(shape: Shape, rows: int, cols: int, device: torch.device) -> om.Weight:
-    block = (128, 128) if shape.scales == "block" else None
-    data = torch.empty(shape.local_experts, rows, cols, dtype=torch.float8_e4m3fn, device=device)
-    scales = []
-    for part in data.split(max(1, _DRAW // (rows * cols))):
-        values = torch.empty(part.shape, device=device).normal_(std=cols**-0.5)
-        if shape.scales == "tensor":
-            scale = values.abs().amax(dim=(1, 2)) / torch.finfo(data.dtype).max
-            part.copy_(values.div_(scale[:, None, None]))
-        else:
-            weight = om.quantize(values, block=block)
-            assert weight.scale is not None
-            scale = weight.scale
-            part.copy_(weight.data)
-        scales.append(scale)
-    return om.Weight(data, torch.cat(scales), block=block)
+    held, step = shape.local_experts, max(1, _DRAW // (rows * cols))
+    tensors: dict[str, Any] = {}
+    for first in range(0, held, step):
+        values = torch.empty(min(step, held - first), rows, cols, device=device)
+        part = _quantize(shape, values.normal_(std=cols**-0.5))
+        for name, tensor in _tensors(part).items():
+            if first == 0:
+                tensors[name] = tensor.new_empty(held, *tensor.shape[1:])
+            tensors[name][first : first + step] = tensor
+    if shape.gpt_oss:
+        tensors["bias"] = torch.randn(held, rows, dtype=torch.bfloat16, device=device) / 8
+    return dataclasses.replace(part, **tensors)
+
+
+def _tensors(weight: om.Weight) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in vars(weight).items() if isinstance(value, torch.Tensor)}
+
+
+def map_tensors(weight: om.Weight, change: Callable[[torch.Tensor], torch.Tensor]) -> om.Weight:
+    changed: dict[str, Any] = {name: change(tensor) for name, tensor in _tensors(weight).items()}
+    return dataclasses.replace(weight, **changed)
 
 
 def random_experts(shape: Shape, device: torch.device, precision: str = "auto") -> om.Experts:
     return om.Experts(
         random_weight(shape, 2 * shape.intermediate, shape.hidden, device),
         random_weight(shape, shape.hidden, shape.intermediate, device),
+        layout="interleaved" if shape.gpt_oss else "gate_up",
+        activation=om.Activation("silu", alpha=1.702, beta=1, limit=7) if shape.gpt_oss else "silu",
         precision=precision,
         num_experts=shape.experts,
     )
@@ -55,12 +76,10 @@ def stacked_weights(experts: om.Experts) -> tuple[om.Weight, om.Weight]:
 
 
 def copy_experts(experts: om.Experts, device: torch.device) -> om.Experts:
-    def copy(weight: om.Weight) -> om.Weight:
-        assert weight.scale is not None
-        data, scale = weight.data.to(device, copy=True), weight.scale.to(device, copy=True)
-        return dataclasses.replace(weight, data=data, scale=scale)
-
-    gate_up, down = map(copy, stacked_weights(experts))
+    gate_up, down = (
+        map_tensors(weight, lambda tensor: tensor.to(device, copy=True))
+        for weight in stacked_weights(experts)
+    )
     return dataclasses.replace(experts, gate_up=gate_up, down=down)
 
 

@@ -17,7 +17,7 @@ _POOL_BYTES = 2 << 30
 def touched_bytes(shape: Shape, inputs: Inputs) -> int:
     """The weights of the experts in use, the input and the output."""
     experts = int((inputs.ids.unique() < shape.local_experts).sum())
-    return experts * shape.expert_weights + 2 * inputs.x.nbytes
+    return experts * shape.expert_bytes + 2 * inputs.x.nbytes
 
 
 def operations(shape: Shape, inputs: Inputs) -> int:
@@ -30,7 +30,14 @@ class Floor:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.empty(0, dtype=torch.uint8, device=device)
-        self.operations_per_us = self._arithmetic_rate()
+        self._rates: dict[bool, float] = {}
+
+    def arithmetic_us(self, shape: Shape, count: float) -> float:
+        """The time for that many operations, in the fastest arithmetic that the format allows."""
+        eight_bit = shape.format in ("fp8", "int8")
+        if eight_bit not in self._rates:
+            self._rates[eight_bit] = self._arithmetic_rate(eight_bit)
+        return count / self._rates[eight_bit]
 
     def read_us(self, sizes: Sequence[int]) -> float:
         """The time for each of a series of plain reads, launched as the layer's calls are."""
@@ -47,16 +54,22 @@ class Floor:
             start += size
         return microseconds_per_call(calls, self._device)
 
-    def _arithmetic_rate(self) -> float:
-        """A burst of cuBLAS's dense FP8 product, or the CPU kernels' multiply-adds in registers."""
+    def _arithmetic_rate(self, eight_bit: bool) -> float:
+        """A burst of cuBLAS's dense FP8 or BF16 product, or the CPU's multiply-adds in registers."""
         if self._device.type == "cpu":
             probe = _native.cpu_arithmetic_probe
             return probe() / microseconds_per_call([probe], self._device)
         size = 8192
-        a, b = torch.randn(2, size, size, device=self._device).to(torch.float8_e4m3fn)
+        dtype = torch.float8_e4m3fn if eight_bit else torch.bfloat16
+        a, b = torch.randn(2, size, size, device=self._device).to(dtype)
         one = torch.ones((), device=self._device)
-        product = functools.partial(
-            torch._scaled_mm, a, b.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
-        )
+
+        def product() -> torch.Tensor:
+            if not eight_bit:
+                return a @ b.t()
+            return torch._scaled_mm(
+                a, b.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+            )
+
         # The first bursts may find the clocks still rising.
         return 2 * size**3 / min(microseconds_per_call([product], self._device) for _ in range(4))

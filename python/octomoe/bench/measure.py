@@ -60,7 +60,7 @@ class LayerBench:
         self._on_cpu = (
             first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
         )
-        self._peers = peers.contenders(against, self._copies)
+        self._peers = [] if shape.gpt_oss else peers.contenders(against, self._copies)
 
     def measure(
         self,
@@ -105,6 +105,7 @@ class LayerBench:
         plan = self._copies[0].explain(tokens, shape.top_k)
         sizes = [floor.touched_bytes(shape, batch) for batch in batches]
         operations = statistics.fmean(floor.operations(shape, batch) for batch in batches)
+        arithmetic_us = limits.arithmetic_us(shape, operations)
         return Cell(
             shape=shape,
             tokens=tokens,
@@ -114,7 +115,7 @@ class LayerBench:
             touched_bytes=statistics.fmean(sizes),
             operations=operations,
             read_us=limits.read_us(sizes),
-            arithmetic_us=operations / limits.operations_per_us,
+            arithmetic_us=arithmetic_us,
             ours=Timing(plan.kernel, *time(ours)),
             peers=list(filter(None, map(time_peer, self._peers))),
         )

@@ -53,5 +53,5 @@ def search(copies: Sequence[om.Experts], batches: Sequence[Inputs]) -> Outcome:
         return microseconds_per_call(calls, batches[0].x.device)
 
     tokens, top_k = batches[0].ids.shape
-    decodes = copies[0]._with_tuning().explain(tokens, top_k).precision == "a16"
+    decodes = copies[0]._with_tuning().explain(tokens, top_k).kernel == "decode_mma"
     return choose(Entry(tokens, top_k), decodes, time)

@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
+from octomoe.weight import FORMATS
+
 SCALES = ("block", "channel", "tensor")
+EIGHT_BIT = ("fp8", "int8", "uint8")
+GROUP = 32
+
+#: For each weight. INT4 has a BF16 scale for each group, and MXFP4 a byte.
+_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "int4": 0.5 + 2 / GROUP, "mxfp4": 0.5 + 1 / GROUP}
 
 
 @dataclass(frozen=True)
@@ -13,7 +20,9 @@ class Shape:
     top_k: int
     hidden: int
     intermediate: int
-    scales: str = "block"
+    scales: str = "block"  #: For the 8-bit formats.
+    format: str = "fp8"
+    gpt_oss: bool = False  #: Interleaved rows, biases and a clamped SwiGLU.
 
     def __post_init__(self) -> None:
         limits = {
@@ -28,10 +37,16 @@ class Shape:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be from 1 to {most}.")
         if self.scales not in SCALES:
             raise ValueError(f"scales is {self.scales!r}, but must be one of {', '.join(SCALES)}.")
+        if self.format not in FORMATS:
+            raise ValueError(f"format is {self.format!r}, but must be one of {', '.join(FORMATS)}.")
 
     @property
     def expert_weights(self) -> int:
         return 3 * self.hidden * self.intermediate
+
+    @property
+    def expert_bytes(self) -> int:
+        return round(self.expert_weights * _BYTES.get(self.format, 1))
 
 
 SHAPES = {
@@ -46,6 +61,7 @@ SHAPES = {
         Shape("glm4.5-tp4", 160, 160, 8, 5120, 384, "channel"),
         Shape("kimi-k2-tp8", 384, 384, 8, 7168, 256),
         Shape("llama4-scout-tp2", 16, 16, 1, 5120, 4096, "channel"),
+        Shape("gpt-oss-120b", 128, 128, 4, 2880, 2880, format="mxfp4", gpt_oss=True),
     )
 }
 

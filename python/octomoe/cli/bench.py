@@ -26,6 +26,7 @@ def bench(
     tokens: options.Tokens = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    format: options.Format = None,
     routing: options.Routing = "uniform",
     from_logits: Annotated[bool, typer.Option("--from-logits", help="Time the top-k too.")] = False,
     peers: Annotated[bool, typer.Option(help="Time PyTorch too.")] = True,
@@ -56,6 +57,7 @@ def bench(
     layers = options.layers(shape, experts, local_experts, top_k, hidden, intermediate, scales)
     if not layers:
         layers = [shapes.named(name) for name in shapes.DEFAULT_SHAPES[where.type]]
+    layers = [options.in_format(layer, format) for layer in layers]
     sizes = shapes.DEFAULT_TOKENS[where.type] if tokens is None else options.parse_tokens(tokens)
     options.check_routing(routing)
     _check_writable("output", output)
@@ -125,7 +127,7 @@ def _table(results: Results) -> Table:
     for column in table.columns:
         column.justify = "left" if column.header in ("shape", "kernel") else "right"
     for cell in results.cells:
-        ours = f"octomoe {cell.ours.name} {cell.precision}"
+        ours = f"octomoe {cell.ours.name} {cell.shape.format} {cell.precision}"
         table.add_row(cell.shape.name, f"{cell.tokens:,}", ours, *_figures(cell, cell.ours))
         for peer in cell.peers:
             speed_up = f"{peer.us / cell.ours.us:.2f}x"

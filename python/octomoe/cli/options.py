@@ -1,11 +1,13 @@
 """Options that several commands share."""
 
+import dataclasses
 from typing import Annotated
 
 import typer
 
 from octomoe.bench import shapes
 from octomoe.bench.data import ROUTINGS
+from octomoe.weight import FORMATS
 
 
 def _own(help_text: str) -> typer.models.OptionInfo:
@@ -19,6 +21,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")
 Shapes = Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(shapes.SHAPES)}.")]
 Tokens = Annotated[str | None, typer.Option(help="Batch sizes, such as 1,16,1024.")]
 Routing = Annotated[str, typer.Option(help="uniform, zipf, or hot (one expert gets every token).")]
+Format = Annotated[
+    str | None, typer.Option(help=f"In place of the layer's own: {', '.join(FORMATS)}.")
+]
 Experts = Annotated[int | None, _own("Over all ranks.")]
 LocalExperts = Annotated[int | None, _own("On this rank; by default all.")]
 TopK = Annotated[int | None, _own("Experts for each token.")]
@@ -49,6 +54,10 @@ def layers(
         *named,
         shapes.Shape("custom", experts, held, top_k, hidden, intermediate, scales or "block"),
     ]
+
+
+def in_format(layer: shapes.Shape, format: str | None) -> shapes.Shape:
+    return layer if format is None else dataclasses.replace(layer, format=format)
 
 
 def check_routing(routing: str) -> None:

@@ -20,11 +20,12 @@ def run(
     tokens: Annotated[int, typer.Option(min=1)] = 1,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    format: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run an FP8 layer with random weights, check it against the reference and time it."""
+    """Run a layer with random weights, check it against the reference and time it."""
     where = machine.select_device(device)
-    layer = LayerBench(shapes.named(shape), where, precision=precision)
+    layer = LayerBench(options.in_format(shapes.named(shape), format), where, precision=precision)
     cell = layer.measure(tokens, Floor(where))
     results = Results(machine.describe(where), [cell])
     bound = ERROR_BOUNDS[cell.precision]
@@ -37,7 +38,7 @@ def run(
             else "peak arithmetic"
         )
         typer.echo(
-            f"layer   {shape}, FP8, {tokens} token{'s' if tokens > 1 else ''}\n"
+            f"layer   {shape}, {cell.shape.format.upper()}, {tokens} token{'s' if tokens > 1 else ''}\n"
             f"device  {results.machine['device']}\n"
             f"kernel  {cell.ours.name}, {cell.precision}\n"
             f"error   {cell.ours.error:.2%} against the FP64 reference (bound {bound:.0%})\n"

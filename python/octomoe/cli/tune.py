@@ -20,6 +20,7 @@ def tune(
     shape: options.Shapes = None,
     tokens: options.Tokens = None,
     device: options.Device = "cuda",
+    format: options.Format = None,
     routing: options.Routing = "uniform",
     folder: Annotated[
         Path, typer.Option(envvar=_tuning.VARIABLE, file_okay=False, help="Where the files go.")
@@ -36,6 +37,7 @@ def tune(
     layers = options.layers(shape, experts, local_experts, top_k, hidden, intermediate, scales)
     if not layers:
         raise ValueError("tune needs --shape, or --experts, --top-k, --hidden and --intermediate.")
+    layers = [options.in_format(layer, format) for layer in layers]
     sizes = DEFAULT_TOKENS if tokens is None else options.parse_tokens(tokens)
     if max(sizes) > _tuning.MOST_TOKENS:
         raise ValueError(f"tokens is {tokens!r}, but each must be at most {_tuning.MOST_TOKENS}.")

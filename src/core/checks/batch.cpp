@@ -12,6 +12,17 @@ constexpr const char* kAnchor = "the experts' weights";
 
 }  // namespace
 
+std::byte* aligned_scratch(const Argument& workspace, std::size_t needed_bytes, const char* sizer) {
+  const auto bytes = static_cast<std::size_t>(workspace.elements() * size_bytes(workspace->dtype));
+  if (bytes < needed_bytes) {
+    workspace.fail("has ", bytes, " bytes, but this call needs ", needed_bytes, "; see ", sizer,
+                   ".");
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(workspace->data);
+  return static_cast<std::byte*>(workspace->data) +
+         (round_up(address, Arena::kAlignment) - address);
+}
+
 int check_batch_size(const char* call, std::int64_t tokens, std::int64_t top_k) {
   in_range(call, "top_k", top_k, 1, kMaxTopK);
   return in_range(call, "tokens", tokens, 0, kMaxSlots / top_k);
@@ -76,6 +87,26 @@ Batch CallChecks::with_logits(const Tensor& logits, const Router& router, Routin
   return batch;
 }
 
+Batch CallChecks::with_groups(const std::optional<Tensor>& starts, const Tensor& counts,
+                              Grouping& grouping) {
+  grouping.experts = layer_.experts();
+  in_slabs_ = !starts;
+  if (in_slabs_ && (x_->rank != 3 || x_->shape[0] != grouping.experts)) {
+    x_.fail_shape("with no starts it must be [", grouping.experts, ", capacity, ", layer_.hidden(),
+                  "].");
+  }
+  Batch batch = check_common(1);
+  batch.leaves_skipped = true;
+  const auto per_expert = [&](const char* name, const Tensor& tensor) {
+    const Argument argument(call_, name, tensor, kIndexTypes);
+    return keep(argument.shaped({grouping.experts}, "[experts held]")).vector();
+  };
+  grouping.counts = per_expert("counts", counts);
+  if (starts) grouping.starts = per_expert("starts", *starts);
+  grouping.capacity = batch.tokens / grouping.experts;
+  return batch;
+}
+
 Batch CallChecks::check_common(std::int64_t top_k) {
   Batch batch;
   batch.tokens = check_batch_size(call_, x_.row_count(), top_k);
@@ -92,7 +123,7 @@ Batch CallChecks::check_common(std::int64_t top_k) {
     out_.per_token(x_, {top_k, layer_.hidden()}, "with combine=False, [top_k, hidden]");
   }
   batch.out = out_.with_unit_last_stride().writable_rows();
-  batch.x = {keep(x_, true).rows(), check_x_scale()};
+  batch.x = check_x();
 
   if (options_.add) {
     if (!batch.combine) refuse(call_, "add was given, but combine=False leaves no sum to add to.");
@@ -108,7 +139,23 @@ Batch CallChecks::check_common(std::int64_t top_k) {
   return batch;
 }
 
-Array CallChecks::check_x_scale() {
+Rows CallChecks::check_x() {
+  Rows rows;
+  rows.values = rows_of(keep(x_, true), rows.value_gap);
+  rows.scales = check_x_scale(rows.scale_gap);
+  if (rows.value_gap != 0 || rows.scale_gap != 0) rows.slab_rows = x_->shape[1];
+  return rows;
+}
+
+Array CallChecks::rows_of(const Argument& argument, std::int64_t& gap) const {
+  const Tensor& view = *argument;
+  if (!in_slabs_ || view.rank != 3 || view.shape[0] != x_->shape[0]) return argument.rows();
+  const std::int64_t row_stride = view.stride[view.shape[1] == 1 ? 0 : 1];
+  gap = view.shape[0] == 1 ? 0 : view.stride[0] - view.shape[1] * row_stride;
+  return {view.data, row_stride, view.stride[2], view.dtype};
+}
+
+Array CallChecks::check_x_scale(std::int64_t& gap) {
   if (x_->dtype != DType::fp8) {
     if (options_.x_scale) {
       refuse(call_, "x_scale was given, but x is ", text(x_->dtype), "; only FP8 x takes a scale.");
@@ -133,7 +180,7 @@ Array CallChecks::check_x_scale() {
                      text({tokens, blocks}), " (per token and 128 columns).");
   }
   if (!per_block && scale.last() != 1 && view.rank < kMaxRank) view.shape[view.rank++] = 1;
-  Array array = Argument(call_, "x_scale", view, kScaleTypes).rows();
+  Array array = rows_of(Argument(call_, "x_scale", view, kScaleTypes), gap);
   array.dtype = dtype;
   if (!per_block) array.col_stride = 0;
   return array;
@@ -148,17 +195,12 @@ const Argument& CallChecks::keep(const Argument& argument, bool may_be_out) {
 std::byte* CallChecks::workspace(const Tensor& workspace, std::size_t needed_bytes) const {
   const Argument scratch(call_, "workspace", workspace, {workspace.dtype});
   scratch.on(layer_.device, kAnchor).contiguous();
-  const auto bytes = static_cast<std::size_t>(scratch.elements() * size_bytes(workspace.dtype));
-  if (bytes < needed_bytes) {
-    scratch.fail("has ", bytes, " bytes, but this call needs ", needed_bytes,
-                 "; see Experts.workspace_bytes.");
-  }
+  std::byte* start = aligned_scratch(scratch, needed_bytes, "Experts.workspace_bytes");
   scratch.apart_from(out_);
   for (const auto& other : kept_) {
     if (other) scratch.apart_from(*other);
   }
-  const auto address = reinterpret_cast<std::uintptr_t>(workspace.data);
-  return static_cast<std::byte*>(workspace.data) + (round_up(address, Arena::kAlignment) - address);
+  return start;
 }
 
 }  // namespace octomoe::core

@@ -7,6 +7,7 @@
 
 #include "core/batch.h"
 #include "core/checks/argument.h"
+#include "core/grouping.h"
 #include "core/layer.h"
 #include "core/routing.h"
 #include "octomoe/experts.h"
@@ -25,12 +26,17 @@ class CallChecks {
   /// Checks a call that routes. The caller points both results at scratch for ids and weights.
   Batch with_logits(const Tensor& logits, const Router& router, Routing& routing);
 
-  /// Checks the workspace, after either of the above, and returns its first aligned byte.
+  /// Checks a call on grouped rows. Without `starts`, x is [experts, capacity, hidden].
+  Batch with_groups(const std::optional<Tensor>& starts, const Tensor& counts, Grouping& grouping);
+
+  /// Checks the workspace, after any of the above, and returns its first aligned byte.
   [[nodiscard]] std::byte* workspace(const Tensor& workspace, std::size_t needed_bytes) const;
 
  private:
   Batch check_common(std::int64_t top_k);
-  Array check_x_scale();
+  Rows check_x();
+  Array check_x_scale(std::int64_t& gap);
+  Array rows_of(const Argument& argument, std::int64_t& gap) const;
   /// Remembers a tensor of the call, after checking its device and that `out` leaves it intact.
   const Argument& keep(const Argument& argument, bool may_be_out = false);
 
@@ -43,7 +49,11 @@ class CallChecks {
   Argument out_;
   std::array<std::optional<Argument>, 6> kept_;
   std::size_t kept_count_ = 0;
+  bool in_slabs_ = false;  ///< Whether the first axis of x and x_scale may have any stride.
 };
+
+/// Checks a workspace's size, which the function `sizer` gives, and returns its first aligned byte.
+std::byte* aligned_scratch(const Argument& workspace, std::size_t needed_bytes, const char* sizer);
 
 /// Checks the size of a batch, and returns `tokens`.
 int check_batch_size(const char* call, std::int64_t tokens, std::int64_t top_k);

@@ -21,15 +21,6 @@ void refuse_scale_per_half(const char* owner, const CheckedWeight& weight) {
   }
 }
 
-/// The GPU kernels multiply in BF16, which would lose the accuracy that FP32 weights are chosen
-/// for.
-void refuse_fp32_on_gpu(const char* owner, const CheckedWeight& weight) {
-  if (weight.matrix.format == Format::fp32 && weight.device.kind != DeviceKind::cpu) {
-    refuse(kCall, owner,
-           "format is \"fp32\", but on a GPU it must be another; convert it to BF16.");
-  }
-}
-
 /// Checks one of the first GEMM's weights against `down`. It stacks `parts` projections.
 Matrix check_against_down(const char* owner, const Weight& weight, const Layer& layer, int parts,
                           bool interleaved = false) {
@@ -46,7 +37,6 @@ Matrix check_against_down(const char* owner, const Weight& weight, const Layer& 
                     layer.hidden() % packed == 0 ? "" : " Four-bit codes need an even hidden.");
   }
   const Format format = checked.matrix.format;
-  refuse_fp32_on_gpu(owner, checked);
   if (layer.precision == Precision::a8 &&
       (format != layer.down.format || (format != Format::fp8 && format != Format::int8))) {
     refuse(kCall, "precision is \"a8\", but ", owner, "format is \"", name_of(format),
@@ -125,7 +115,6 @@ Subset check_subset(const ExpertsOptions& options, const CheckedWeight& down) {
 Layer check_rest(const Weight& down, const ExpertsOptions& options) {
   const CheckedWeight checked = check_weight(kCall, "down.", down);
   refuse_scale_per_half("down.", checked);
-  refuse_fp32_on_gpu("down.", checked);
   in_range(kCall, "hidden (the rows of down.data)", checked.matrix.rows, 1, kMaxSize);
 
   Layer layer;

@@ -4,11 +4,13 @@
 #include <cstdint>
 
 #include "core/element.h"
+#include "octomoe/weight.h"
 
 namespace octomoe::core {
 
-template <DType kType>
+template <Format kName, DType kType>
 struct FloatFormat {
+  static constexpr Format kFormat = kName;
   static constexpr DType kStorage = kType;
   static constexpr int kBits = 8 * size_bytes(kType);
   static constexpr bool kScaled = false;
@@ -19,8 +21,8 @@ struct FloatFormat {
   }
 };
 
-using Bf16 = FloatFormat<DType::bf16>;
-using Fp16 = FloatFormat<DType::fp16>;
-using Fp32 = FloatFormat<DType::fp32>;
+using Bf16 = FloatFormat<Format::bf16, DType::bf16>;
+using Fp16 = FloatFormat<Format::fp16, DType::fp16>;
+using Fp32 = FloatFormat<Format::fp32, DType::fp32>;
 
 }  // namespace octomoe::core

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/portable.h"
-#include "octomoe/tensor.h"
+#include "octomoe/weight.h"
 
 #ifdef __CUDACC__
 #include <cuda_fp8.h>
@@ -48,6 +48,7 @@ OCTOMOE_INLINE std::uint8_t float_to_fp8(float value) {
 }
 
 struct Fp8 {
+  static constexpr Format kFormat = Format::fp8;
   static constexpr DType kStorage = DType::fp8;
   static constexpr int kBits = 8;
   static constexpr bool kScaled = true;

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/portable.h"
-#include "octomoe/tensor.h"
+#include "octomoe/weight.h"
 
 namespace octomoe::core {
 
@@ -14,8 +14,9 @@ OCTOMOE_INLINE unsigned nibble_at(const std::uint8_t* row, int col) {
   return row[col / 2] >> (col % 2 * 4) & 15U;
 }
 
-template <DType kType, int kWidth>
+template <Format kName, DType kType, int kWidth>
 struct IntegerFormat {
+  static constexpr Format kFormat = kName;
   static constexpr DType kStorage = kType;
   static constexpr int kBits = kWidth;
   static constexpr bool kScaled = true;
@@ -34,8 +35,8 @@ struct IntegerFormat {
   }
 };
 
-using Int8 = IntegerFormat<DType::int8, 8>;
-using Uint8 = IntegerFormat<DType::uint8, 8>;
-using Int4 = IntegerFormat<DType::uint8, 4>;
+using Int8 = IntegerFormat<Format::int8, DType::int8, 8>;
+using Uint8 = IntegerFormat<Format::uint8, DType::uint8, 8>;
+using Int4 = IntegerFormat<Format::int4, DType::uint8, 4>;
 
 }  // namespace octomoe::core

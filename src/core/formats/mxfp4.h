@@ -9,6 +9,7 @@
 namespace octomoe::core {
 
 struct Mxfp4 {
+  static constexpr Format kFormat = Format::mxfp4;
   static constexpr DType kStorage = DType::uint8;
   static constexpr int kBits = 4;
   static constexpr bool kScaled = true;

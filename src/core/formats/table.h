@@ -1,5 +1,6 @@
 // Every weight format. Each is a type with
 //
+//   kFormat               its name
 //   kStorage, kBits       the tensor's type, and the bits of one code
 //   kScaled               whether it takes a scale
 //   kZero                 its default zero point; with 0 it takes none

@@ -7,12 +7,10 @@
 #include "core/arena.h"
 #include "cuda/decode/down.cuh"
 #include "cuda/decode/gate_up.cuh"
-#include "cuda/decode/stage.cuh"
+#include "cuda/kernels.h"
 
 namespace octomoe::cuda::decode {
 namespace {
-
-static_assert(kMaxSlots / kMaxInvariantSlots >= kMaxTeamWarps);
 
 /// More than any GPU has multiprocessors.
 constexpr int kMaxBlocks = 256;
@@ -42,6 +40,8 @@ constexpr int table_bytes(int slots) {
   return slots * static_cast<int>(sizeof(GroupSlots) + 8) + 768;
 }
 
+constexpr int kMaxTableBytes = table_bytes(kMaxSlots) + kMaxSlots * sizeof(Entry);
+
 template <class Decoder>
 constexpr int ring_stage_bytes(int width) {
   return Decoder::kCodeBytes + side_bytes<Decoder>(width);
@@ -53,9 +53,26 @@ template <class Decoder>
 int group_width(const core::Layer& layer, const core::Batch& batch) {
   const int likely = 2 * batch.slots() <= layer.subset.total ? 4 : kMaxGroupSlots;
   int width = std::min<int>(std::bit_ceil<unsigned>(batch.tokens), likely);
-  constexpr int kMaxTableBytes = table_bytes(kMaxSlots) + kMaxSlots * sizeof(Entry);
   while (kMaxTableBytes + 2 * kWarps * ring_stage_bytes<Decoder>(width) > kPairBytes) width /= 2;
   return width;
+}
+
+struct Depths {
+  int gate_up;
+  int down;
+};
+
+/// The two kernels share a multiprocessor's stages, if each then has two. Otherwise each takes
+/// enough to have 8 KiB of weights on their way to every warp.
+template <class Decoder>
+Depths ring_depths(int width) {
+  const int stage_bytes = kWarps * ring_stage_bytes<Decoder>(width);
+  const int shared = (kPairBytes - (8 << 10)) / stage_bytes;
+  const int down = std::max(shared * 2 / 5, 2);
+  if (shared >= 4) return {shared - down, down};
+  const int alone =
+      std::clamp((8 << 10) / Decoder::kCodeBytes, 2, (kPairBytes - kMaxTableBytes) / stage_bytes);
+  return {alone, alone};
 }
 
 /// The largest team, of at most `most` warps, that shares a job's stages evenly.
@@ -100,18 +117,15 @@ template <class Decoder>
 int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
                    const Buffers& buffers, const core::Array& x) {
   const int width = group_width<Decoder>(layer, batch);
-  const int stage_bytes = ring_stage_bytes<Decoder>(width);
-  // A third stage is worth having only while down's two still fit beside it.
-  const int depth = (3 + 2) * kWarps * stage_bytes < kPairBytes ? 3 : 2;
   return launch<Decoder>(
       queue, gate_up_kernel<Decoder>,
       {.stream = {.activations = static_cast<const std::uint16_t*>(x.data),
                   .activation_stride = x.row_stride,
                   .slots_per_row = batch.top_k,
-                  .cols = core::round_up(layer.hidden(), 8),
+                  .cols = layer.hidden(),
                   .team_shift = team_shift(buffers.x_stride, kMaxTeamWarps),
                   .group_width = width,
-                  .depth = depth},
+                  .depth = ring_depths<Decoder>(width).gate_up},
        .tiles = buffers.h_stride / (layer.activation.gated ? kSetRows : kTileRows),
        .blocks = std::min(queue.sms(), kMaxBlocks),
        .batch = batch,
@@ -131,8 +145,9 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
       team_shift(buffers.h_stride, std::min(kMaxTeamWarps, kMaxSlots / batch.slots()));
   const int tile_entries = batch.slots() << shift;
   // Each round ends in a barrier, so it gets all the entries that fit beside gate_up.
+  const int depth = ring_depths<Decoder>(width).down;
   const int spare =
-      room - table_bytes(batch.slots()) - 2 * kWarps * ring_stage_bytes<Decoder>(width);
+      room - table_bytes(batch.slots()) - depth * kWarps * ring_stage_bytes<Decoder>(width);
   const int entries = spare > 0 ? spare / static_cast<int>(sizeof(Entry)) : kMaxSlots;
   const int round =
       std::clamp(std::min(entries, kMaxSlots) / tile_entries, 1, core::ceil_div(tiles, blocks));
@@ -142,7 +157,7 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
                               .cols = buffers.h_stride,
                               .team_shift = shift,
                               .group_width = width,
-                              .depth = 2},
+                              .depth = depth},
                    .tiles = tiles,
                    .blocks = blocks,
                    .round = round,
@@ -151,14 +166,32 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
                   buffers, round * tile_entries, room);
 }
 
-bool gate_up_takes_words(const core::Layer& layer) {
-  return Fp8Words::takes(layer.gate, layer.experts()) && Fp8Words::takes(layer.up, layer.experts());
+/// Calls visit(an object of the matrix's decoder).
+template <class Visit>
+void visit_decoder(const core::Matrix& matrix, Visit visit) {
+  core::visit_format(matrix.format, [&]<class F>(F) {
+    if constexpr (F::kZero != 0) {
+      if (matrix.zeros.data != nullptr) return visit(Decoder<F, true>{});
+    }
+    if constexpr (F::kBits < 32) visit(Decoder<F, false>{});
+  });
+}
+
+bool takes_matrix(const core::Matrix& matrix, int experts) {
+  const int bits = core::facts_of(matrix.format).bits;
+  const core::Scales& scales = matrix.scales;
+  return bits < 32 && matrix.is_aligned(16) && matrix.cols * bits % 128 == 0 &&
+         matrix.rows % kSetRows == 0 && matrix.row_stride_bytes >> 31 == 0 &&
+         matrix.has_near_scales(experts) &&
+         (bits == 4 ? scales.is_per_row() && scales.constant_over_cols(kStepCols / 4)
+                    : scales.constant_over_cols(kStepCols));
 }
 
 }  // namespace
 
-bool is_vectorized(const core::Layer& layer) {
-  return gate_up_takes_words(layer) && Fp8Words::takes(layer.down, layer.experts());
+bool takes(const core::Layer& layer) {
+  return layer.gate.is_scaled_like(layer.up) && takes_matrix(layer.gate, layer.experts()) &&
+         takes_matrix(layer.up, layer.experts()) && takes_matrix(layer.down, layer.experts());
 }
 
 std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
@@ -171,27 +204,18 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          std::byte* workspace) {
   core::Arena arena(workspace);
   const Buffers buffers(arena, layer, batch.tokens, batch.top_k);
-  const bool a8 = layer.precision == Precision::a8;
-
   core::Array x = batch.x.values;
-  if (x.dtype != DType::bf16 || !x.is_aligned(16) || layer.hidden() % 8 != 0 || a8) {
-    stage(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(), buffers.x_stride,
-                  layer.rounds(x.dtype), layer.down.format});
+  if (x.dtype != DType::bf16 || !x.is_aligned(16) || batch.x.slab_rows != 0) {
     x = {buffers.x, buffers.x_stride, 1, DType::bf16};
+    stage(queue, {batch.x, x, batch.tokens, layer.hidden()});
   }
-  const int room = gate_up_takes_words(layer)
-                       ? launch_gate_up<Fp8Words>(queue, layer, batch, buffers, x)
-                       : launch_gate_up<Elementwise>(queue, layer, batch, buffers, x);
-  if (a8) {
-    const core::Rows h{{buffers.h, buffers.h_stride, 1, DType::bf16}, {}};
-    stage(queue, {h, buffers.h, batch.slots(), buffers.h_stride, buffers.h_stride, true,
-                  layer.down.format});
-  }
-  if (Fp8Words::takes(layer.down, layer.experts())) {
-    launch_down<Fp8Words>(queue, layer, batch, buffers, room);
-  } else {
-    launch_down<Elementwise>(queue, layer, batch, buffers, room);
-  }
+  int room = 0;
+  visit_decoder(layer.gate, [&]<class Decoder>(Decoder) {
+    room = launch_gate_up<Decoder>(queue, layer, batch, buffers, x);
+  });
+  visit_decoder(layer.down, [&]<class Decoder>(Decoder) {
+    launch_down<Decoder>(queue, layer, batch, buffers, room);
+  });
 }
 
 }  // namespace octomoe::cuda::decode

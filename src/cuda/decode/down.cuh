@@ -65,6 +65,7 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
     if (tile >= tiles || output >= down.rows) continue;
     const float base = batch.add && out_row < live_tokens ? batch.add.at(out_row, output) : 0.0F;
     const int first_slot = out_row * terms;
+    if (batch.leaves_skipped && shared.groups.slot_expert[first_slot] < 0) continue;
     const float* values =
         &shared.entries[(tile * batch.slots() + first_slot) << team_shift][index % kSetRows].x +
         index / kSetRows % 2;
@@ -101,7 +102,8 @@ __device__ __forceinline__ void sync_math_warps() {
 }
 
 template <class Decoder>
-__global__ void __maxnreg__(kDownRegisters) down_kernel(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(kDownRegisters<Decoder>)
+    down_kernel(const __grid_constant__ Params params) {
   const Shared shared(params.layout);
   const core::Layer& layer = params.layer;
   const core::Batch& batch = params.batch;
@@ -120,7 +122,7 @@ __global__ void __maxnreg__(kDownRegisters) down_kernel(const __grid_constant__ 
   const int live_tokens = batch.live();
   DownJobs jobs(params, *groups.count);
 
-  if (split_roles<Decoder, kDownRegisters>()) {
+  if (split_roles<Decoder, kDownRegisters<Decoder>>()) {
     Feeder<Decoder, DownJobs> feeder(stream, shared.rings, groups, layer.down, layer.experts());
     await_cue(params);
     feeder.fetch_early(jobs);

@@ -82,7 +82,7 @@ __global__ void __maxnreg__(kGateUpRegisters)
   }
   let_successor_start();
 
-  Multiplier<Decoder> warp(stream, shared.rings, matrix.scales.dtype);
+  Multiplier<Decoder> warp(stream, shared.rings, layer.gate.scales.dtype);
   const int team = math_warp() >> stream.team_shift;
   const int team_threads = kWarp << stream.team_shift;
   const int part = math_warp() & (stream.team_warps() - 1);

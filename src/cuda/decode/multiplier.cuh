@@ -1,9 +1,8 @@
-// The math warps of both decode GEMMs, on mma.m16n8k16. A dot product ignores the order of its
-// terms, so each lane takes consecutive weights and the matching activations, and nothing is
-// repacked.
+// The math warps of both decode GEMMs, on mma.m16n8k16.
 #pragma once
 
 #include "cuda/decode/stream.cuh"
+#include "cuda/mma.cuh"
 
 namespace octomoe::cuda::decode {
 
@@ -20,15 +19,7 @@ struct Sums {
   }
 };
 
-__device__ __forceinline__ void mma_bf16(float (&sums)[4], const std::uint32_t (&a)[4],
-                                         std::uint32_t b0, std::uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-template <class Step>
+template <class F, class Step>
 __device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const Bf16Step& rows) {
   float products[4] = {};
 #pragma unroll
@@ -36,7 +27,7 @@ __device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const 
     std::uint32_t a[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = weights.pair(i % 2, index + i / 2);
-    mma_bf16(products, a, rows.pairs[index], rows.pairs[index + 1]);
+    mma_bf16(products, a, rows.pair<F>(index), rows.pair<F>(index + 1));
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) sums.values[i] += weights.scale(i / 2) * products[i];
@@ -45,8 +36,9 @@ __device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const 
 /// A math warp.
 template <class Decoder>
 class Multiplier {
+  using Codes = Decoder::Codes;
+
  public:
-  /// `scale_type` is that of the lane's own set.
   __device__ __forceinline__ Multiplier(const Stream& stream, const Rings& rings, DType scale_type)
       : stream_(stream), cursor_(stream, rings), scale_type_(scale_type) {}
 
@@ -60,12 +52,12 @@ class Multiplier {
     do {
       const Stage stage = cursor_.stage();
       cursor_.barriers().full.wait(cursor_.parity());
-      add_step(sums, typename Decoder::Step(scale_type_, stage, 0), {stage.rows, row, 0});
+      add_step<Codes>(sums, typename Decoder::Step(scale_type_, stage, 0), {stage.rows, row, 0});
       const typename Decoder::Step weights(scale_type_, stage, 1);
       const Bf16Step rows(stage.rows, row, 1);
       __syncwarp();
       if (elect_one()) cursor_.barriers().empty.arrive();
-      add_step(sums, weights, rows);
+      add_step<Codes>(sums, weights, rows);
       cursor_.advance();
       col += stream_.team_cols();
     } while (col < stream_.cols);

@@ -18,7 +18,9 @@ inline constexpr int kTileRows = 2 * kSetRows;
 /// For each thread. Together they fill a multiprocessor, and two blocks of gate_up do not fit on
 /// one.
 inline constexpr int kGateUpRegisters = 72;
-inline constexpr int kDownRegisters = 56;
+/// Stages of 16-bit weights are too large for two blocks anyway.
+template <class Decoder>
+inline constexpr int kDownRegisters = Decoder::Codes::kBits == 16 ? kGateUpRegisters : 56;
 
 /// Where a block's arrays start in its shared memory, whose size depends on the batch.
 struct SharedLayout {

@@ -1,54 +1,62 @@
-// Staging activations that the decode GEMMs cannot read in place.
+// A stage is what a warp takes through shared memory at a time: two steps of 128 columns, of two
+// sets of 8 weight rows and of a group's activations. Each quad takes one row of each set, and each
+// of its lanes 32 columns of each step.
 #pragma once
 
 #include <cstdint>
 
-#include "core/batch.h"
-#include "cuda/dependency.cuh"
-#include "cuda/octet.cuh"
-#include "cuda/runtime.h"
+#include "cuda/warp.cuh"
 
 namespace octomoe::cuda::decode {
 
-struct Staging {
-  core::Rows source;
-  std::uint16_t* target;  ///< May be the source.
-  int rows;
-  int cols;
-  int stride;
-  bool rounds;  ///< For precision a8: to the grid of `format`.
-  Format format;
+inline constexpr int kStepCols = 128;
+inline constexpr int kStageSteps = 2;
+inline constexpr int kStageCols = kStageSteps * kStepCols;
+inline constexpr int kSetRows = 8;
+
+inline constexpr int kLanePairs = kStepCols / 8;
+inline constexpr int kBf16RowBytes = 2 * kStageCols;
+
+/// The set that this lane fetches.
+__device__ __forceinline__ int own_set() { return lane_index() / 16; }
+
+/// Keeps a value in a register. ptxas would otherwise derive it again for every stage.
+__device__ __forceinline__ unsigned kept(unsigned value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
+/// A stage in shared memory.
+struct Stage {
+  std::uint8_t* codes;
+  std::uint8_t* scales;
+  std::uint8_t* rows;  ///< The activations.
 };
 
-/// Rewrites rows as the GEMMs read them.
-__global__ void __launch_bounds__(4 * kWarp) stage_kernel(const __grid_constant__ Staging job) {
-  take_turn();
-  const int pieces = core::ceil_div(job.stride, kWarpOctetCols);
-  for_each_by_warp(job.rows * pieces, [&](int index) {
-    const int row = index / pieces;
-    const int col = index % pieces * kWarpOctetCols + lane_index() * 8;
-    Octet values[1];
-    load_octets(job.source.values, row, col, job.cols, values);
-    const bool scaled = job.source.scales && col < job.cols;
-    const float given = scaled ? job.source.scales.at(row, col / core::kActivationBlock) : 1;
-    float largest = 0;
-#pragma unroll
-    for (float& value : values[0]) largest = fmaxf(largest, fabsf(value *= given));
-    if (job.rounds) {
-      const float scale =
-          core::activation_scale(job.format, max_over_lanes<core::kActivationBlock / 8>(largest));
-      const float factor = core::fp8_inverse_scale(scale);
-#pragma unroll
-      for (float& value : values[0])
-        value = core::round_activation(job.format, value * factor) * scale;
-    }
-    store_octet({job.target, job.stride, 1, DType::bf16}, row, col, job.stride, values[0]);
-  });
+/// Where a stage of BF16 rows keeps eight columns, so that neighbouring lanes read different banks.
+/// They stay within their 128 bytes, or cp.async would ask L2 for each part of a line separately.
+__device__ __forceinline__ unsigned bf16_offset(unsigned row, unsigned octet) {
+  return row * kBf16RowBytes + (octet ^ octet / 8 % 2 ^ row % 2 * 2) * 16;
 }
 
-inline void stage(const Queue& queue, const Staging& job) {
-  const int warps = job.rows * core::ceil_div(job.stride, kWarpOctetCols);
-  queue.launch(stage_kernel, {core::ceil_div(warps, 4), 4 * kWarp}, job);
-}
+/// The lane's part of a step of a BF16 row.
+struct Bf16Step {
+  alignas(16) std::uint32_t pairs[kLanePairs];
+
+  __device__ __forceinline__ Bf16Step(const std::uint8_t* rows, int row, int step) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      reinterpret_cast<uint4*>(pairs)[i] = *reinterpret_cast<const uint4*>(
+          rows + (bf16_offset(row, 4 * lane_in_quad()) ^ i * 16) + step * 2 * kStepCols);
+    }
+  }
+
+  /// Pair `index` in the order in which the codes of F come.
+  template <class F>
+  __device__ __forceinline__ std::uint32_t pair(int index) const {
+    if (F::kBits != 4) return pairs[index];
+    const int first = index / 4 * 4 + index % 4 / 2;
+    return __byte_perm(pairs[first], pairs[first + 2], index % 2 == 0 ? 0x5410 : 0x7632);
+  }
+};
 
 }  // namespace octomoe::cuda::decode

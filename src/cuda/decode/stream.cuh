@@ -11,7 +11,7 @@
 #include <cstdint>
 
 #include "cuda/async.cuh"
-#include "cuda/decode/decoders.cuh"
+#include "cuda/decode/decoder.cuh"
 #include "cuda/warp.cuh"
 
 namespace octomoe::cuda::decode {

@@ -79,6 +79,8 @@ __global__ void __launch_bounds__(kThreads, 6)
     const int token = batch.combine ? row : batch.top_k.quotient(row);
     const bool live = token < batch.live();
 
+    if (batch.leaves_skipped && params.buffers.slot_rows[row] < 0) return take_turn();
+
     Octet sums[kOctets] = {};
     const int first_k = batch.combine ? 0 : batch.top_k.remainder(row);
     const int end_k = batch.combine ? int{batch.top_k} : first_k + 1;

@@ -82,6 +82,7 @@ __device__ __forceinline__ void combine_unit(const GemmParams& params, const Ite
   const int row = units.per_row.quotient(unit);
   const int col = item.first_output + units.per_row.remainder(unit) * kTileOutputs;
   const Term* terms = item.terms + row * units.terms;
+  if (params.batch.leaves_skipped && terms[0].row < 0) return;
   Octet sums[1] = {};
   // Two warps share each scheduler, so only long runs of loads hide their latency.
   int k = 0;

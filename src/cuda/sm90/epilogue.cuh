@@ -3,7 +3,8 @@
 // A Tile has sums[2][kCount], its two halves, and says where each sum belongs:
 //   row(i)             the row within the item
 //   output(half, i)    the weight row within the output tile
-//   store_activations  quantises sums[0] as one block of h
+//   store_codes        quantises sums[0] as one block of h
+//   store_bf16         stores it in BF16 instead
 //   store_partials     stores both halves as down's result
 #pragma once
 
@@ -86,7 +87,7 @@ __device__ __forceinline__ void apply_terms(const Params& params, const Item& it
   if (weight_on == WeightOn::gate_up) update_sums(tile, weigh);
 }
 
-template <class Tile>
+template <class Tiles, class Tile>
 __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& shared,
                                             const Item& item, int output_tile, Tile& tile) {
   const int first_output = item.first_output + output_tile * kTileOutputs;
@@ -96,6 +97,14 @@ __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& sh
                         cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::first));
     return;
   }
+  const auto store_activations = [&](int block) {
+    if constexpr (Tiles::kA8) {
+      tile.template store_codes<Tiles::kFormat>(params.buffers.h, shared, item, block);
+    } else {
+      tile.store_bf16(params.buffers.h, item, block, Arithmetic{Tiles::kFormat, false}.order(),
+                      params.layer.intermediate());
+    }
+  };
   const core::ExpertActivation activation = item.activation;
   if (activation.is_plain_swiglu()) {
     // In one run of code, the arithmetic hides behind the special-function instructions.
@@ -103,7 +112,7 @@ __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& sh
     for (int i = 0; i < Tile::kCount; ++i) {
       tile.sums[0][i] = core::times_sigmoid(tile.sums[0][i], tile.sums[0][i]) * tile.sums[1][i];
     }
-    tile.store_activations(params.buffers.h, shared, item, first_output / kStepCols);
+    store_activations(first_output / kStepCols);
     return;
   }
   // Ungated, the second half is another block of features, and takes a second turn.
@@ -113,7 +122,7 @@ __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& sh
   for (int feature = first_output;;) {
     pin(tile.sums[1]);  // Work on it that was hoisted out of the loop would spill.
     activate(activation, tile.sums[0], tile.sums[1]);
-    tile.store_activations(params.buffers.h, shared, item, feature / kStepCols);
+    store_activations(feature / kStepCols);
     feature += kHalfOutputs;
     if (feature >= end) return;
 #pragma unroll

@@ -16,14 +16,15 @@ namespace octomoe::cuda::sm90 {
 
 /// One thread's part of an item's rows. Where they lie is kept in registers: while wgmma runs, a
 /// read of shared memory before each copy would make the loaders the slowest part of the kernel.
+template <Format kFormat, bool kA8>
 class RowLoader {
-  static constexpr int kRowLanes = kStepCols / 16;
+  static constexpr int kRowLanes = kPanelBytes / 16;
   static constexpr int kRowsAtOnce = kLoaderThreads / kRowLanes;
   static constexpr int kCopies = kTileRows / kRowsAtOnce;
   static_assert(kRowsAtOnce == 8, "a thread's swizzle is then the same for all its rows");
 
  public:
-  __device__ __forceinline__ RowLoader(const Fp8Rows& source, const Item& item, int thread)
+  __device__ __forceinline__ RowLoader(const Activations& source, const Item& item, int thread)
       : thread_(thread),
         rows_(uniform(item.rows)),
         stride_(static_cast<unsigned>(source.stride)),
@@ -38,14 +39,16 @@ class RowLoader {
     }
   }
 
-  __device__ __forceinline__ void load_codes(Stage& stage, std::uint64_t policy) const {
-    const std::uint32_t target = shared_address(stage.rows) + first_row() * kStepCols +
+  __device__ __forceinline__ void load_codes(Stage& stage, int panel, std::uint64_t policy) const {
+    const std::uint32_t target = shared_address(stage.bytes) + Stage::panel(panel) +
+                                 first_row() * kPanelBytes +
                                  (thread_ % kRowLanes ^ first_row()) * 16;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int done = i * kRowsAtOnce;
       if ((done == 16 || done % 32 == 0) && done != 0 && done >= rows_) break;
-      copy_16(target + done * kStepCols, codes_ + std::uint64_t{sources_[i]} * stride_, policy);
+      copy_16(target + done * kPanelBytes,
+              codes_ + panel * kPanelBytes + std::uint64_t{sources_[i]} * stride_, policy);
     }
   }
 
@@ -58,7 +61,7 @@ class RowLoader {
   }
 
   __device__ __forceinline__ void advance(int steps) {
-    codes_ += steps * kStepCols;
+    codes_ += steps * Arithmetic{kFormat, kA8}.panels() * kPanelBytes;
     // If the products with the stride were constant, each address would take more instructions.
     stride_ += opaque_zero();
 #pragma unroll
@@ -78,7 +81,12 @@ class RowLoader {
 };
 
 /// `half` is which of the loader warps this is.
+template <Format kFormat, bool kA8>
 __device__ __forceinline__ void load_items(const GemmParams& params, Shared& shared, int half) {
+  constexpr Arithmetic kArithmetic{kFormat, kA8};
+  constexpr int kWeightBytes = kArithmetic.weight_bytes();
+  constexpr int kPanels = kArithmetic.panels();
+  constexpr int kHalfPanel = Stage::kPanelSize / 2;
   Ring<kStages> stages;
   Ring<kStages> shared_stages;
   const bool multicasts = half == cluster_rank();
@@ -93,11 +101,12 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
       continue;
     }
     const bool down = phase == Phase::down;
-    RowLoader rows(down ? params.buffers.h : params.buffers.x, item, half * kWarp + lane_index());
+    RowLoader<kFormat, kA8> rows(down ? params.buffers.h : params.buffers.x, item,
+                                 half * kWarp + lane_index());
     const bool boxed = has_sorted_rows(params, phase) && uniform(item.rows) > kMaxNarrowRows;
     const CUtensorMap& map = half_operand(params, phase, half).map;
     const bool weights_shared = uniform(item.weights_shared);
-    const int cols = uniform(item.steps) * kStepCols;
+    const int row_bytes = uniform(item.steps) * kWeightBytes;
     const int expert = uniform(item.expert);
     const int first_row = uniform(item.first_row);
     const std::uint64_t policy =
@@ -112,40 +121,45 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     shared_stages.count = uniform(shared_stages.count);
 
 #pragma unroll 1
-    for (int col = 0; left > 0; --left, stages.advance()) {
+    for (int byte = 0; left > 0; --left, stages.advance()) {
       Stage& stage = shared.stages[stages.index()];
       Barrier& full = shared.stage_full[stages.index()];
       Barrier& peer_empty = shared.peer_empty[shared_stages.index()];
+      std::uint8_t* weights = stage.bytes + Stage::weights(kArithmetic, half * kHalfOutputs);
       if (left == want_at && elect_one()) shared.item_wanted.arrive();
       shared.stage_empty[stages.index()].wait(stages.emptied());
       if (elect_one()) {
-        full.arrive_expecting(sizeof(stage.weights[0]) + (boxed ? sizeof(stage.rows) / 2 : 0));
+        full.arrive_expecting(kHalfOutputs * kWeightBytes + (boxed ? kPanels * kHalfPanel : 0));
         if (!weights_shared) {
-          copy_box(stage.weights[half], map, col, output, expert, full, policy);
+          copy_box(weights, map, byte, output, expert, full, policy);
         } else if (!multicasts) {
           arrive_at_peer(peer_empty);
         }
-        if (boxed) {
-          copy_box(stage.rows + half * sizeof(stage.rows) / 2, down ? params.h_map : params.x_map,
-                   col, first_row + half * kTileRows / 2, 0, full, row_policy);
+#pragma unroll
+        for (int panel = 0; boxed && panel < kPanels; ++panel) {
+          copy_box(stage.bytes + Stage::panel(panel) + half * kHalfPanel,
+                   down ? params.h_map : params.x_map,
+                   byte * (kPanels * kPanelBytes / kWeightBytes) + panel * kPanelBytes,
+                   first_row + half * kTileRows / 2, 0, full, row_policy);
         }
       }
-      if (!boxed) rows.load_codes(stage, row_policy);
-      rows.load_scales(shared.row_scales[stages.index()]);
+#pragma unroll
+      for (int panel = 0; !boxed && panel < kPanels; ++panel)
+        rows.load_codes(stage, panel, row_policy);
+      if (kA8) rows.load_scales(shared.row_scales[stages.index()]);
       full.arrive_after_copies();
       if (weights_shared) {
         if (multicasts) {
           peer_empty.wait(shared_stages.filled());
-          if (elect_one())
-            multicast_box(stage.weights[half], map, col, output, expert, full, policy);
+          if (elect_one()) multicast_box(weights, map, byte, output, expert, full, policy);
         }
         shared_stages.advance();
       }
-      col += kStepCols;
+      byte += kWeightBytes;
       rows.advance(1);
-      if (col == cols) {
-        col = 0;
-        rows.advance(-cols / kStepCols);
+      if (byte == row_bytes) {
+        byte = 0;
+        rows.advance(-row_bytes / kWeightBytes);
         output += kTileOutputs;
       }
     }

@@ -1,7 +1,7 @@
 // What the kernels of the wgmma pipeline hand to each other.
 //
-//   prepare  quantises x, sorts the slots by expert, and cuts each expert's rows into tiles
-//   gemm     gate/up, activation, requantisation and down, for every tile; it also combines all
+//   prepare  stages x, sorts the slots by expert, and cuts each expert's rows into tiles
+//   gemm     gate/up, activation and down, for every tile; it also combines all
 //            bands of outputs but the last
 //   combine  adds each token's partial results in the order of its ids
 #pragma once
@@ -13,7 +13,9 @@
 
 #include "core/batch.h"
 #include "core/layer.h"
+#include "core/sorting.h"
 #include "cuda/runtime.h"
+#include "cuda/sm90/arithmetic.h"
 #include "cuda/sm90/order.h"
 
 namespace octomoe::cuda::sm90 {
@@ -22,12 +24,13 @@ inline constexpr int kTileRows = 128;      ///< Sorted rows in a tile, at most.
 inline constexpr int kMaxNarrowRows = 64;  ///< More rows make a wide tile.
 inline constexpr int kHalfOutputs = 128;   ///< Weight rows in each half of a tile.
 inline constexpr int kTileOutputs = 2 * kHalfOutputs;
-inline constexpr int kStepCols = core::kActivationBlock;
+inline constexpr int kStepCols = core::kActivationBlock;  ///< At most.
+inline constexpr int kPanelBytes = 128;                   ///< Of each row.
 
-/// Block scales must be constant over this many weight rows.
+/// With a8, block scales must be constant over this many weight rows.
 inline constexpr int kScaleRows = 64;
 
-/// The most steps in one work item, all of whose weight scales sit in shared memory.
+/// With a8, the most steps in one work item, all of whose weight scales sit in shared memory.
 inline constexpr int kMaxItemSteps = 256;
 
 /// Short tiles share an item until it has this many steps, so that scheduling the next one hides
@@ -38,9 +41,6 @@ inline constexpr int kMaxTermTiles = 3;
 /// Within each 32 columns of a partial result, column 8j + g is stored at 4g + j. That is the
 /// order in which both forms of tile hold them, so both store straight from registers.
 inline constexpr int kPartialRun = 32;
-
-/// The sort divides the slots into at most this many segments, one for each block.
-inline constexpr int kMaxSegments = 64;
 
 inline constexpr int kMaxBands = 32;
 inline constexpr int kMaxCombineSlots = 512;  ///< In one item.
@@ -54,6 +54,7 @@ inline bool has_channel_scales(const core::Matrix& matrix) {
          !matrix.scales.constant_over_rows(kScaleRows);
 }
 
+/// Whether it may have, in any arithmetic.
 inline bool has_output_terms(const core::Matrix& matrix) {
   return has_channel_scales(matrix) || matrix.bias;
 }
@@ -79,10 +80,11 @@ struct Counters {
   alignas(128) int down_done[kMaxBands];  ///< The items of each band that have been published.
 };
 
-/// FP8 rows, padded with zeros to whole steps, with an FP32 scale for each row and step.
-struct Fp8Rows {
+/// Rows padded with zeros to whole steps: 8-bit codes with an FP32 scale for each row and step, or
+/// BF16 in the arithmetic's order.
+struct Activations {
   std::uint8_t* codes;
-  std::int64_t stride;
+  std::int64_t stride;  ///< In bytes.
   float* scales;
   std::int64_t scale_row_stride;
   std::int64_t scale_step_stride;
@@ -98,9 +100,9 @@ struct Buffers {
   int* segment_counts;  ///< [kMaxSegments, experts].
   /// By token, or with `x_is_sorted` by sorted row. Each sorted row then lies where its partial
   /// result is going to: down starts on a row tile only when gate/up has finished with it.
-  Fp8Rows x;
+  Activations x;
   bool x_is_sorted;
-  Fp8Rows h;                ///< By sorted row.
+  Activations h;            ///< By sorted row.
   std::uint16_t* partials;  ///< BF16, by sorted row, unweighted; see kPartialRun.
   int partial_stride;
   bool keep_in_l2;  ///< Whether L2 is asked to prefer x, h and the partial results to the weights.
@@ -110,6 +112,7 @@ struct Params {
   core::Layer layer;
   core::Batch batch;
   Buffers buffers;
+  Arithmetic arithmetic;
 };
 
 /// How a combine item is cut into stages: see combine_item.cuh.
@@ -133,13 +136,14 @@ struct GemmParams : Params {
   Schedule schedule;
   Units units;
   std::array<Operand, 3> operands;  ///< Gate, up and down.
-  /// Rows in sorted order. A box is one step of half a tile.
+  /// Rows in sorted order. A box is one panel of half a tile.
   CUtensorMap x_map;
   CUtensorMap h_map;
 };
 
 void prepare(const Queue& queue, const Params& params, bool stage_x);
-void gemm(const Queue& queue, const GemmParams& params);
+void gemm_a8(const Queue& queue, const GemmParams& params);
+void gemm_a16(const Queue& queue, const GemmParams& params);
 /// Combines the outputs from `first_output` on.
 void combine(const Queue& queue, const Params& params, int first_output);
 

@@ -1,10 +1,11 @@
-// What comes before the GEMMs in the wgmma pipeline: sorting the slots, and quantising x.
+// What comes before the GEMMs in the wgmma pipeline: sorting the slots, and staging x.
 //
 // One launch does both, in different blocks. A large batch adds a launch before it that counts, and
-// x in sorted order is quantised by a launch after it. Memory traffic limits the quantising.
+// x in sorted order is staged by a launch after it. Memory traffic limits the staging.
 #include "cuda/dependency.cuh"
 #include "cuda/octet.cuh"
-#include "cuda/sm90/sort.cuh"
+#include "cuda/sm90/params.h"
+#include "cuda/sort.cuh"
 
 namespace octomoe::cuda::sm90 {
 namespace {
@@ -14,19 +15,48 @@ constexpr int kWarps = kSortThreads / kWarp;
 /// Up to this many slots, counting them all in every block is faster than another launch.
 constexpr int kMaxRecountedSlots = 16384;
 
-/// A warp quantises this many octets in each lane at a time.
+/// A warp stages this many octets in each lane at a time.
 constexpr int kOctets = 4;
 constexpr int kPieceCols = kOctets * kWarpOctetCols;
 
 struct PrepareParams : Params {
   Segments segments;
-  int pieces;  ///< Of x, to quantise.
+  int pieces;  ///< Of x, to stage.
+
+  // The sort's Job. It also writes the row tiles and zeroes the counters.
+  __device__ const core::Subset& subset() const { return layer.subset; }
+  __device__ int* segment_counts() const { return buffers.segment_counts; }
+  __device__ static constexpr int tile_rows() { return kTileRows; }
+  __device__ void finish(int tiles) const { *buffers.counters = {tiles, 0, {}}; }
+
+  __device__ __forceinline__ int place_expert(const ExpertRows& own, bool writes) const {
+    for (int done = 0, tile = own.first_tile; writes && done < own.rows;
+         done += kTileRows, ++tile) {
+      buffers.tiles[tile] = {own.expert, own.first_row, own.rows, own.first_tile};
+      buffers.gate_up_done[tile] = 0;
+    }
+    return own.first_row;
+  }
+
+  __device__ __forceinline__ auto slot_placer(int slot) const {
+    const float weight = batch.weights.at(batch.top_k.quotient(slot), batch.top_k.remainder(slot));
+    return [=, this](int row) {
+      if (row >= 0) buffers.rows[row] = {batch.top_k.quotient(slot), weight};
+      buffers.slot_rows[slot] = row;
+      buffers.slot_weights[slot] = core::slot_factors(batch.weight_on, weight).output;
+    };
+  }
 };
+
+/// Whether it is likely enough to be worth a look that a token has no expert here.
+__device__ __forceinline__ bool may_skip_tokens(const Params& params) {
+  return params.layer.subset.count != params.layer.subset.total || params.batch.leaves_skipped;
+}
 
 /// Whether any slot of `token` is for an expert held here. The whole warp calls it.
 __device__ bool is_needed(const Params& params, int token) {
   const core::Subset& subset = params.layer.subset;
-  if (subset.count == subset.total) return true;  // Too likely to be worth a look.
+  if (!may_skip_tokens(params)) return true;
   bool needed = false;
   for (int k = lane_index(); k < params.batch.top_k; k += kWarp) {
     needed |= subset.local(params.batch.ids.int_at(token, k)) >= 0;
@@ -34,7 +64,9 @@ __device__ bool is_needed(const Params& params, int token) {
   return __any_sync(kAllLanes, needed);
 }
 
-/// One warp's piece of a row of x, in FP8. FP8 input keeps its codes and its scales.
+/// One warp's piece of a row of x, in FP8, INT8 or BF16. FP8 input that stays FP8 keeps its codes
+/// and its scales.
+template <Format kFormat>
 class Piece {
  public:
   __device__ __forceinline__ Piece(const Params& params, int index) {
@@ -46,35 +78,70 @@ class Piece {
   __device__ int token() const { return token_; }
 
   __device__ __forceinline__ void load(const Params& params) {
-    const core::Rows& source = params.batch.x;
+    const core::Rows source = params.batch.x.from_row(token_);
     Octet octets[kOctets];
-    load_octets(source.values, token_, first_col_, params.layer.hidden(), octets);
+    load_octets(source.values, 0, first_col_, params.layer.hidden(), octets);
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
       const int col = min(first_col_ + i * kWarpOctetCols, params.layer.hidden() - 1);
-      octets_[i] = quantize_block(octets[i]);
-      if (source.scales)
-        octets_[i] = {to_fp8(octets[i], 1), source.scales.at(token_, col / kStepCols)};
+      if (source.scales) {
+        const float given = source.scales.at(0, col / kStepCols);
+        if constexpr (kFormat == Format::fp8) {
+          octets_[i] = {to_codes<kFormat>(octets[i], 1), given};
+          continue;
+        } else {
+#pragma unroll
+          for (float& value : octets[i]) value *= given;
+        }
+      }
+      if constexpr (kIsBf16) {
+        octets_[i] = pack(octets[i], DType::bf16);
+      } else {
+        octets_[i] = quantize_block<kFormat>(octets[i]);
+      }
     }
   }
 
   __device__ __forceinline__ void store(const Params& params, int row) const {
-    const Fp8Rows& target = params.buffers.x;
+    const Activations& target = params.buffers.x;
+    std::uint8_t* start = target.codes + row * target.stride;
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
       const int col = first_col_ + i * kWarpOctetCols;
       if (col / kStepCols * kStepCols >= params.layer.hidden()) continue;
-      *reinterpret_cast<uint2*>(target.codes + row * target.stride + col) = octets_[i].codes;
-      if (col % kStepCols != 0) continue;
-      target.scales[row * target.scale_row_stride + col / kStepCols * target.scale_step_stride] =
-          octets_[i].scale;
+      if constexpr (kIsBf16) {
+        store_in_order(reinterpret_cast<std::uint32_t*>(start), params.arithmetic.order(), col,
+                       octets_[i]);
+      } else {
+        *reinterpret_cast<uint2*>(start + col) = octets_[i].codes;
+        if (col % kStepCols != 0) continue;
+        target.scales[row * target.scale_row_stride + col / kStepCols * target.scale_step_stride] =
+            octets_[i].scale;
+      }
     }
   }
 
  private:
+  static constexpr bool kIsBf16 = kFormat == Format::bf16;
+
+  /// An octet's four pairs stay together, or go to every fourth place.
+  __device__ __forceinline__ static void store_in_order(std::uint32_t* row, ColumnOrder order,
+                                                        int col, uint4 bits) {
+    std::uint32_t* first = row + order.place(col) / 2;
+    if (order.lane_cols == 2) {
+      *reinterpret_cast<uint4*>(first) = bits;
+      return;
+    }
+    if (order.pairs_halves) {
+      bits = make_uint4(__byte_perm(bits.x, bits.z, 0x5410), __byte_perm(bits.x, bits.z, 0x7632),
+                        __byte_perm(bits.y, bits.w, 0x5410), __byte_perm(bits.y, bits.w, 0x7632));
+    }
+    first[0] = bits.x, first[4] = bits.y, first[8] = bits.z, first[12] = bits.w;
+  }
+
   int token_;
   int first_col_;
-  QuantizedOctet octets_[kOctets];
+  std::conditional_t<kIsBf16, uint4, QuantizedOctet> octets_[kOctets];
 };
 
 __global__ void __launch_bounds__(kSortThreads, 1)
@@ -86,6 +153,7 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   }
 }
 
+template <Format kFormat>
 __global__ void __launch_bounds__(kSortThreads, 2)
     prepare_kernel(const __grid_constant__ PrepareParams params) {
   extern __shared__ int counts[];
@@ -97,7 +165,7 @@ __global__ void __launch_bounds__(kSortThreads, 2)
     if (task < segments) {
       sort_segment(params, params.segments, task, counts);
     } else if (index < params.pieces) {
-      Piece piece(params, index);
+      Piece<kFormat> piece(params, index);
       if (piece.token() >= params.batch.live() || !is_needed(params, piece.token())) continue;
       piece.load(params);
       piece.store(params, piece.token());
@@ -107,20 +175,20 @@ __global__ void __launch_bounds__(kSortThreads, 2)
 
 constexpr int kScatterThreads = 128;
 
-/// Quantises x into sorted order.
+/// Stages x in sorted order.
+template <Format kFormat>
 __global__ void __launch_bounds__(kScatterThreads, 6)
     scatter_kernel(const __grid_constant__ PrepareParams params) {
   const int top_k = params.batch.top_k;
   take_turn();
   for_each_by_warp(params.pieces, [&](int index) {
-    Piece piece(params, index);
+    Piece<kFormat> piece(params, index);
     if (piece.token() >= params.batch.live()) return;
     for (int first = 0; first < top_k; first += kWarp) {
       const int k = first + lane_index();
       const int row = k < top_k ? params.buffers.slot_rows[piece.token() * top_k + k] : -1;
       // Unless the token may be for other ranks alone, its load need not wait for its rows.
-      const core::Subset& subset = params.layer.subset;
-      if (subset.count != subset.total && !__any_sync(kAllLanes, row >= 0)) continue;
+      if (may_skip_tokens(params) && !__any_sync(kAllLanes, row >= 0)) continue;
       piece.load(params);
       for (unsigned left = __ballot_sync(kAllLanes, row >= 0); left != 0; left &= left - 1) {
         piece.store(params, __shfl_sync(kAllLanes, row, __ffs(left) - 1));
@@ -129,13 +197,10 @@ __global__ void __launch_bounds__(kScatterThreads, 6)
   });
 }
 
-}  // namespace
-
-void prepare(const Queue& queue, const Params& params, bool stage_x) {
+template <Format kFormat>
+void prepare_as(const Queue& queue, const Params& params, bool stage_x) {
   const int slots = params.batch.slots();
-  const int segment_slots = core::round_up(core::ceil_div(slots, kMaxSegments), kSortThreads);
-  const Segments segments{core::ceil_div(slots, segment_slots), segment_slots,
-                          slots > kMaxRecountedSlots};
+  const Segments segments = Segments::of(slots, slots > kMaxRecountedSlots);
   const std::size_t counts_bytes = 2 * params.layer.experts() * sizeof(int);
   const int pieces =
       stage_x ? params.batch.tokens * core::ceil_div(params.layer.hidden(), kPieceCols) : 0;
@@ -143,14 +208,23 @@ void prepare(const Queue& queue, const Params& params, bool stage_x) {
   PrepareParams all{params, segments, params.buffers.x_is_sorted ? 0 : pieces};
   if (segments.counted)
     queue.launch(count_kernel, {segments.count, kSortThreads, counts_bytes}, all);
-  queue.launch(prepare_kernel,
+  queue.launch(prepare_kernel<kFormat>,
                {segments.count + core::ceil_div(all.pieces, kWarps), kSortThreads, counts_bytes},
                all);
   if (params.buffers.x_is_sorted) {
     all.pieces = pieces;
-    queue.launch(scatter_kernel, {core::ceil_div(pieces, kScatterThreads / kWarp), kScatterThreads},
-                 all);
+    queue.launch(scatter_kernel<kFormat>,
+                 {core::ceil_div(pieces, kScatterThreads / kWarp), kScatterThreads}, all);
   }
+}
+
+}  // namespace
+
+void prepare(const Queue& queue, const Params& params, bool stage_x) {
+  if (!params.arithmetic.a8) return prepare_as<Format::bf16>(queue, params, stage_x);
+  if (params.arithmetic.format == Format::int8)
+    return prepare_as<Format::int8>(queue, params, stage_x);
+  prepare_as<Format::fp8>(queue, params, stage_x);
 }
 
 }  // namespace octomoe::cuda::sm90

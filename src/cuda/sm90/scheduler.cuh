@@ -153,6 +153,28 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
   }
 }
 
+/// With a16 the math warps read their own scales, a step ahead, which hides only L2's latency.
+/// This brings them there, unless they are scattered.
+__device__ __forceinline__ void prefetch_weight_scales(const GemmParams& params, const Item& item) {
+  const bool paired = is_paired(params, item.phase);
+  const int rows = paired ? kHalfOutputs : item.output_tiles * kTileOutputs;
+#pragma unroll 1
+  for (int half = 0; half < (paired ? 2 : 1); ++half) {
+    const core::Matrix& matrix = half_operand(params, item.phase, half).matrix;
+    const core::Scales& scales = matrix.scales;
+    const int first_row = min(item.first_output, matrix.rows - 1);
+    const int last_row = min(first_row + rows, matrix.rows) - 1;
+    const int bytes = core::size_bytes(scales.dtype);
+    const std::int64_t begin = scales.row_index(item.expert, first_row) * bytes;
+    const std::int64_t end = (scales.index(item.expert, last_row, matrix.cols - 1) + 1) * bytes;
+    if (scales.data == nullptr || end - begin > std::int64_t{rows} * matrix.cols / 2) continue;
+#pragma unroll 1
+    for (std::int64_t at = begin + lane_index() * kLineBytes; at < end; at += kWarp * kLineBytes) {
+      prefetch_line(static_cast<const char*>(scales.data) + at);
+    }
+  }
+}
+
 /// Past the matrix's last row both terms are zero, which makes those activations zero.
 __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item& item) {
   constexpr int kLaneOutputs = kHalfOutputs / kWarp;
@@ -165,13 +187,15 @@ __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item
     const core::Scales& scales = matrix.scales;
     const int first_row =
         half_row(is_paired(params, item.phase), item.first_output + tile * kTileOutputs, half);
-    std::uint32_t scale_bits[kLaneOutputs];
+    std::uint32_t scale_bits[kLaneOutputs] = {};
     std::uint32_t bias_bits[kLaneOutputs] = {};
 #pragma unroll
     for (int i = 0; i < kLaneOutputs; ++i) {
       const int row = min(first_row + i * kWarp + lane_index(), matrix.rows - 1);
-      scale_bits[i] =
-          core::load_scale_bits(scales.data, scales.dtype, scales.row_index(item.expert, row));
+      if (operand.channel_scales) {
+        scale_bits[i] =
+            core::load_scale_bits(scales.data, scales.dtype, scales.row_index(item.expert, row));
+      }
       if (!matrix.bias) continue;
       bias_bits[i] = core::load_scale_bits(matrix.bias.data, matrix.bias.dtype,
                                            matrix.bias.index(item.expert, row));
@@ -189,6 +213,7 @@ __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item
   }
 }
 
+template <bool kA8>
 __device__ __forceinline__ void describe_item(const GemmParams& params, Item& item) {
   constexpr int kLaneRows = kTileRows / kWarp;
   const auto sorted_row = [&](int i) {
@@ -199,7 +224,11 @@ __device__ __forceinline__ void describe_item(const GemmParams& params, Item& it
   for (int i = 0; i < kLaneRows; ++i) {
     if (item.phase == Phase::gate_up) rows[i] = params.buffers.rows[sorted_row(i)];
   }
-  load_weight_scales(params, item);
+  if (kA8) {
+    load_weight_scales(params, item);
+  } else {
+    prefetch_weight_scales(params, item);
+  }
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) {
     item.source_row[i * kWarp + lane_index()] =
@@ -210,6 +239,7 @@ __device__ __forceinline__ void describe_item(const GemmParams& params, Item& it
 }
 
 /// One warp runs this.
+template <bool kA8>
 __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared& shared) {
   const int tiles = params.buffers.counters->tiles;
   const int* finished_band = nullptr;  // Once any band has finished, so has all of gate/up.
@@ -224,7 +254,7 @@ __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared&
     if (phase == Phase::combine) {
       describe_combine(params, item);
     } else if (phase != Phase::stop) {
-      describe_item(params, item);
+      describe_item<kA8>(params, item);
     }
     const bool waits = phase == Phase::combine ? item.awaited != finished_band
                                                : phase == Phase::down && !finished_band;

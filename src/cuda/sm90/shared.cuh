@@ -41,8 +41,8 @@ static_assert((kMaxTermTiles - 1) * kTermSteps <= kMaxItemSteps);
 /// One row tile times one or more tiles of weights, or some rows of the output to combine.
 struct alignas(16) Item {
   union {
-    /// For each step of each output tile, the scale of each kScaleRows weight rows. The output
-    /// terms fill it from its other end, since only an item of few steps has several tiles.
+    /// With a8, for each step of each output tile, the scale of each kScaleRows weight rows. The
+    /// output terms fill it from its other end, since only an item of few steps has several tiles.
     float weight_scales[kMaxItemSteps + kTermSteps + 2 * kMinItemSteps][kTileOutputs / kScaleRows];
     Term terms[kMaxCombineSlots];
   };
@@ -72,10 +72,18 @@ struct alignas(16) Item {
   }
 };
 
-/// One step of both operands, as rows of 128 bytes with the 128-byte swizzle.
+/// One step of both operands. Rows of 128 bytes have the 128-byte swizzle.
 struct alignas(1024) Stage {
-  std::uint8_t weights[2][kHalfOutputs * kStepCols];
-  std::uint8_t rows[kTileRows * kStepCols];
+  static constexpr int kPanelSize = kTileRows * kPanelBytes;
+
+  std::uint8_t bytes[3 * kPanelSize];
+
+  /// Where weight row `row` of the tile starts.
+  __device__ static constexpr int weights(Arithmetic arithmetic, int row) {
+    return row * arithmetic.weight_bytes();
+  }
+  /// Where a panel of activations starts. With two, the weights take only a third of the stage.
+  __device__ static constexpr int panel(int index) { return (2 - index) * kPanelSize; }
 };
 
 struct Shared {
@@ -118,6 +126,28 @@ struct Shared {
 };
 
 static_assert(sizeof(Shared) <= 227 << 10);
+
+/// What a math warp's tile is made from.
+struct Start {
+  const GemmParams& params;
+  const Item& item;
+  Phase phase;
+  int output_tile;
+  int warp;  ///< Among the math warps.
+};
+
+/// What a tile adds to its sums. It calls release() as soon as it has finished with the stage.
+struct Step {
+  const Stage& stage;
+  const float* row_scales;     ///< With a8.
+  const float* weight_scales;  ///< With a8.
+  Barrier& empty;
+
+  __device__ __forceinline__ void release() const {
+    __syncwarp();
+    if (elect_one()) empty.arrive();
+  }
+};
 
 __device__ __forceinline__ const Operand& half_operand(const GemmParams& params, Phase phase,
                                                        int half) {

@@ -9,10 +9,10 @@
 namespace octomoe::cuda::sm90 {
 namespace {
 
-/// `sizes` is (columns, rows, matrices).
+/// `sizes` is (bytes, rows, matrices). Only a box as wide as a panel is swizzled.
 CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> sizes,
-                       std::array<std::int64_t, 2> strides_bytes, cuuint32_t box_rows,
-                       CUtensorMapL2promotion promotion) {
+                       std::array<std::int64_t, 2> strides_bytes, cuuint32_t box_bytes,
+                       cuuint32_t box_rows, CUtensorMapL2promotion promotion) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -22,14 +22,15 @@ CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> siz
   }();
   const auto unsigned_sizes = std::bit_cast<std::array<cuuint64_t, 3>>(sizes);
   const auto strides = std::bit_cast<std::array<cuuint64_t, 2>>(strides_bytes);
-  const std::array<cuuint32_t, 3> box = {kStepCols, box_rows, 1};
+  const std::array<cuuint32_t, 3> box = {box_bytes, box_rows, 1};
   const std::array<cuuint32_t, 3> element_strides = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::uint8_t*>(data),
              unsigned_sizes.data(), strides.data(), box.data(), element_strides.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box_bytes == kPanelBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError(core::join("CUDA failed while describing a tensor to TMA: error ",
                                  static_cast<int>(status), "."));
@@ -39,16 +40,18 @@ CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> siz
 
 }  // namespace
 
-CUtensorMap weight_map(const core::Matrix& matrix, int experts, bool stream) {
+CUtensorMap weight_map(const core::Matrix& matrix, Arithmetic arithmetic, int experts,
+                       bool stream) {
   return tensor_map(
-      matrix.data, {matrix.cols, matrix.rows, experts},
-      {matrix.row_stride_bytes, matrix.expert_stride_bytes}, kHalfOutputs,
+      matrix.data, {matrix.cols * arithmetic.weight_bits() / 8, matrix.rows, experts},
+      {matrix.row_stride_bytes, matrix.expert_stride_bytes}, arithmetic.weight_bytes(),
+      kHalfOutputs,
       stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
-CUtensorMap row_map(const Fp8Rows& rows, int count) {
+CUtensorMap row_map(const Activations& rows, int count) {
   return tensor_map(rows.codes, {rows.stride, count, 1}, {rows.stride, rows.stride * count},
-                    kTileRows / 2, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+                    kPanelBytes, kTileRows / 2, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace octomoe::cuda::sm90

@@ -1,15 +1,15 @@
-// Describing the GEMM's operands to TMA. A box is one step wide, and past an edge come zeros.
+// Describing the GEMM's operands to TMA. Past an edge come zeros.
 #pragma once
 
 #include "cuda/sm90/params.h"
 
 namespace octomoe::cuda::sm90 {
 
-/// A box is half of a tile's weight rows. Weights that `stream` from memory, once, come 1 to 4%
-/// faster when L2 fetches two steps at a time.
-CUtensorMap weight_map(const core::Matrix& matrix, int experts, bool stream);
+/// A box is one step of half a tile's weight rows. Weights that `stream` from memory, once, come 1
+/// to 4% faster when L2 fetches two steps at a time.
+CUtensorMap weight_map(const core::Matrix& matrix, Arithmetic arithmetic, int experts, bool stream);
 
-/// A box is half of a tile's rows.
-CUtensorMap row_map(const Fp8Rows& rows, int count);
+/// A box is one panel of half a tile's rows.
+CUtensorMap row_map(const Activations& rows, int count);
 
 }  // namespace octomoe::cuda::sm90

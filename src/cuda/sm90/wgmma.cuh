@@ -16,8 +16,11 @@ __device__ __forceinline__ void begin_multiplies() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+/// Ends a batch of multiplies, and waits for all batches but the last `kPending`.
+template <int kPending = 0>
 __device__ __forceinline__ void finish_multiplies() {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned %0;" ::"n"(kPending)
+               : "memory");
 }
 
 /// A zero that ptxas cannot see through, for giving it a dependency that it would otherwise drop.
@@ -28,6 +31,12 @@ template <int kCount>
 __device__ __forceinline__ void pin(float (&values)[kCount]) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <class Word, int kCount>
+__device__ __forceinline__ void pin(Word (&values)[kCount]) {
+#pragma unroll
+  for (Word& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 }  // namespace octomoe::cuda::sm90

@@ -1,8 +1,5 @@
 // The tile for more than 64 rows. Rows take wgmma's 64-row side, one half of them for each
-// warpgroup, and each half of the weights in turn takes the other side.
-//
-// The tensor cores are the limit. A warpgroup waits for each product and scales it into its FP32
-// sums while the other warpgroup's product runs.
+// warpgroup, and the weights take the other side.
 #pragma once
 
 #include "cuda/octet.cuh"
@@ -15,9 +12,8 @@ struct WideTile {
 
   int warp;  ///< Among the math warps.
   float sums[2][kCount] = {};
-  float products[kCount] = {};
 
-  __device__ __forceinline__ WideTile(int math_warp, Phase) : warp(math_warp) {}
+  __device__ __forceinline__ explicit WideTile(const Start& start) : warp(start.warp) {}
 
   __device__ __forceinline__ int row(int i) const {
     return warp * 16 + quad_index() + i / 2 % 2 * 8;
@@ -26,46 +22,20 @@ struct WideTile {
     return half * kHalfOutputs + i / 4 * 8 + 2 * lane_in_quad() + i % 2;
   }
 
-  /// Adds one step, and calls release() as soon as it has finished with the stage.
-  template <class Release>
-  __device__ __forceinline__ void add_step(const Stage& stage, const float* row_scales,
-                                           const float* weight_scales, Release release) {
-    const uint2 rows = descriptor(shared_address(stage.rows) + warp / 4 * 64 * kStepCols);
-    const float row_scale[2] = {row_scales[row(0)], row_scales[row(2)]};
-    const float4 weights = *reinterpret_cast<const float4*>(weight_scales);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      begin_multiplies();
-      multiply_block(products, rows, descriptor(shared_address(stage.weights[half])));
-      finish_multiplies();
-      pin(products);
-      if (half == 1) release();
-      // Tying the scales to a product keeps ptxas from scaling between the wgmmas, where it stalls
-      // them.
-      const unsigned tie = __float_as_uint(products[0]) & opaque_zero();
-      const float own[2] = {__uint_as_float(__float_as_uint(row_scale[0]) | tie),
-                            __uint_as_float(__float_as_uint(row_scale[1]) | tie)};
-      const float2 weight =
-          half == 0 ? make_float2(weights.x, weights.y) : make_float2(weights.z, weights.w);
-      const float scales[4] = {weight.x * own[0], weight.x * own[1], weight.y * own[0],
-                               weight.y * own[1]};
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        sums[half][i] += scales[i / (kCount / 2) * 2 + i / 2 % 2] * products[i];
-      }
-      pin(sums[half]);
-    }
+  __device__ __forceinline__ uint2 rows_descriptor(const Stage& stage) const {
+    return descriptor(shared_address(stage.bytes) + Stage::panel(0) + warp / 4 * 64 * kPanelBytes);
   }
 
-  __device__ __forceinline__ void store_activations(const Fp8Rows& h, Shared&, const Item& item,
-                                                    int block) const {
+  template <Format kFormat>
+  __device__ __forceinline__ void store_codes(const Activations& h, Shared&, const Item& item,
+                                              int block) const {
 #pragma unroll
     for (int first = 0; first < 4; first += 2) {  // The lane's two rows.
       const auto value = [&](int octet, int col) { return sums[0][4 * octet + first + col]; };
-      float largest = 0;
+      Extreme<kFormat> extreme;
 #pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) largest = fmaxf(largest, fabsf(value(i / 2, i % 2)));
-      const float scale = core::fp8_scale(max_over_lanes<4>(largest));
+      for (int i = 0; i < kCount / 2; ++i) extreme.add(value(i / 2, i % 2));
+      const float scale = extreme.template scale<4>();
       const float factor = core::fp8_inverse_scale(scale);
       const bool live = row(first) < item.rows;
       const int target = item.first_row + row(first);
@@ -78,8 +48,8 @@ struct WideTile {
 #pragma unroll
         for (int w = 0; w < 4; ++w) {
           const int at = octet + 2 * w;
-          words[w] = pack_fp8(value(at, 0) * factor, value(at, 1) * factor,
-                              value(at + 1, 0) * factor, value(at + 1, 1) * factor);
+          words[w] = pack_codes<kFormat>(value(at, 0) * factor, value(at, 1) * factor,
+                                         value(at + 1, 0) * factor, value(at + 1, 1) * factor);
         }
         transpose_quad(words);
         if (!live) continue;
@@ -87,6 +57,28 @@ struct WideTile {
         *reinterpret_cast<uint4*>(h.codes + target * h.stride + col) = make_uint4(
             __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
             __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632));
+      }
+    }
+  }
+
+  /// Only BF16 weights take this form. Past their last row they are zeros, and so is the result.
+  __device__ __forceinline__ void store_bf16(const Activations& h, const Item& item, int block,
+                                             ColumnOrder, int /*features*/) const {
+#pragma unroll
+    for (int first = 0; first < 4; first += 2) {  // The lane's two rows.
+      auto* target = reinterpret_cast<uint4*>(h.codes + (item.first_row + row(first)) * h.stride) +
+                     block * (kStepCols / 8) + lane_in_quad();
+#pragma unroll
+      for (int octet = 0; octet < 16; octet += 4) {
+        std::uint32_t words[4];
+#pragma unroll
+        for (int w = 0; w < 4; ++w) {
+          const float* pair = &sums[0][4 * (octet + w) + first];
+          words[w] = pack_bf16(pair[0], pair[1]);
+        }
+        transpose_quad(words);
+        if (row(first) < item.rows)
+          target[octet] = make_uint4(words[0], words[1], words[2], words[3]);
       }
     }
   }

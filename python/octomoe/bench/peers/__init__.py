@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 import octomoe as om
 from octomoe.bench.peers.contender import Contender
 
-#: By import name, which is also that of their module here. They run only on a GPU.
+#: By import name, which is also that of their module here. They run only FP8, on a GPU.
 OPTIONAL = ("vllm", "sglang", "deep_gemm")
 
 
@@ -27,5 +27,7 @@ def installed() -> dict[str, str]:
 
 
 def contenders(libraries: Iterable[str], copies: Sequence[om.Experts]) -> list[Contender]:
+    if copies[0].down.format != "fp8":
+        libraries = [library for library in libraries if library not in OPTIONAL]
     modules = [importlib.import_module(f"{__name__}.{library}") for library in libraries]
     return [contender for module in modules for contender in module.contenders(copies)]

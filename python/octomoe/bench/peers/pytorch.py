@@ -1,23 +1,25 @@
 """The same layer in PyTorch's own operators. Each keeps weights in the form that suits it best."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 import torch
 from torch.nn import functional
 
 import octomoe as om
-from octomoe.bench.data import stacked_weights
-from octomoe.bench.peers.contender import Contender, Layer, whole_layer
+from octomoe.bench.data import Inputs, map_tensors, stacked_weights
+from octomoe.bench.peers.contender import Contender, Layer, Run, whole_layer
 from octomoe.bench.peers.steps import swiglu
 
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def _bf16(weight: om.Weight) -> torch.Tensor:
-    assert weight.scale is not None
-    values = torch.empty_like(weight.data, dtype=torch.bfloat16)
-    for target, data, scale in zip(values, weight.data, weight.scale, strict=True):
-        target.copy_(om.Weight(data[None], scale[None], block=weight.block).dequantize()[0])
+    if weight.format == "bf16":
+        return weight.data
+    values = weight.data.new_empty(weight.shape, dtype=torch.bfloat16)
+    for expert, target in enumerate(values):
+        target.copy_(map_tensors(weight, itemgetter(slice(expert, expert + 1))).dequantize()[0])
     return values
 
 
@@ -65,6 +67,25 @@ def grouped_mm(experts: om.Experts) -> Layer:
     return _grouped(experts, product_with)
 
 
+def grouped_mm_alone(copies: Sequence[om.Experts]) -> Contender:
+    """Its two calls, with nothing round them. The weights are BF16 already."""
+
+    def setting(call: int, batch: Inputs) -> Run:
+        products: list[Callable[[], torch.Tensor]] = []
+
+        def product_with(weight: om.Weight) -> Product:
+            def product(rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+                products.append(lambda: functional.grouped_mm(rows, weight.data.mT, offs=ends))
+                return products[-1]()
+
+            return product
+
+        result = _grouped(copies[call % len(copies)], product_with)(*batch[:3])
+        return Run(lambda: [product() for product in products], lambda: result)
+
+    return Contender("grouped_mm", lambda *_: [setting], gemms_only=True)
+
+
 def scaled_grouped_mm(experts: om.Experts) -> Layer:
     """Sorted rows through the FP8 grouped GEMM, which on Hopper takes one scale for each row."""
 
@@ -87,13 +108,13 @@ def scaled_grouped_mm(experts: om.Experts) -> Layer:
 
 
 def contenders(copies: Sequence[om.Experts]) -> list[Contender]:
-    held, hidden, intermediate = copies[0].down.data.shape
+    held, hidden, intermediate = copies[0].down.shape
     if not copies[0].down.data.is_cuda:
         # Half as many copies of BF16 weights are as many bytes.
         return [whole_layer("expert_loop", [expert_loop(copy) for copy in copies[::2]])]
     if hidden % 16 or intermediate % 16 or held >= 1024:  # Which the grouped GEMMs refuse.
         return []
-    return [
-        whole_layer(make.__name__, list(map(make, copies)))
-        for make in (grouped_mm, scaled_grouped_mm)
-    ]
+    format = copies[0].down.format
+    makers = (grouped_mm, scaled_grouped_mm) if format == "fp8" else (grouped_mm,)
+    whole = [whole_layer(make.__name__, list(map(make, copies))) for make in makers]
+    return [*whole, grouped_mm_alone(copies)] if format == "bf16" else whole

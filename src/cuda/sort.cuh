@@ -2,15 +2,20 @@
 //
 // A block must know each expert's slots before its segment, and in all. In a small batch it counts
 // them itself. In a large one, an earlier launch counts each segment and it adds up those counts.
-// The first block also writes the row tiles and zeroes the counters.
+//
+// A Job says what to sort and takes the results:
+//   batch, subset(), segment_counts(), tile_rows()
+//   place_expert(owner, writes)   returns the expert's first row; one block `writes` the results
+//   finish(tiles)                 one thread of that block calls it
+//   slot_placer(slot)             a function of the slot's row, or -1. Its loads can start early
 #pragma once
 
 #include <cub/block/block_scan.cuh>
 
-#include "cuda/sm90/params.h"
+#include "core/sorting.h"
 #include "cuda/warp.cuh"
 
-namespace octomoe::cuda::sm90 {
+namespace octomoe::cuda {
 
 inline constexpr int kSortThreads = 512;
 
@@ -18,14 +23,28 @@ struct Segments {
   int count;
   int slots;     ///< In each.
   bool counted;  ///< Whether `segment_counts` is in use.
+
+  static Segments of(int slots, bool counted) {
+    const int size =
+        core::round_up(core::ceil_div(std::max(slots, 1), core::kMaxSortSegments), kSortThreads);
+    return {core::ceil_div(std::max(slots, 1), size), size, counted};
+  }
+};
+
+/// An expert's place among the sorted rows, and among the tiles that they are cut into.
+struct ExpertRows {
+  int expert;
+  int first_row;
+  int rows;
+  int first_tile;
 };
 
 /// The local experts of slots `first`, `first` + kSortThreads and so on; -1 from `end` on.
-template <int kCount>
-__device__ __forceinline__ void load_experts(const Params& params, int first, int end,
+template <class Job, int kCount>
+__device__ __forceinline__ void load_experts(const Job& job, int first, int end,
                                              int (&experts)[kCount]) {
-  const core::Array& ids = params.batch.ids;
-  const core::Divisor top_k = params.batch.top_k;
+  const core::Array& ids = job.batch.ids;
+  const core::Divisor top_k = job.batch.top_k;
   std::int64_t values[kCount];
   const auto load_as = [&](DType dtype, bool contiguous) {
 #pragma unroll
@@ -44,47 +63,46 @@ __device__ __forceinline__ void load_experts(const Params& params, int first, in
     load_as(DType::int64, true);
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) experts[i] = params.layer.subset.local(values[i]);
+  for (int i = 0; i < kCount; ++i) experts[i] = job.subset().local(values[i]);
 }
 
 /// Turns each expert's counts (of slots `before` the segment, and the `rest`) into the first row
 /// that the segment fills, which replaces `before`.
-__device__ __forceinline__ void lay_out_experts(const Params& params, bool write_tiles, int* before,
+template <class Job>
+__device__ __forceinline__ void lay_out_experts(const Job& job, bool writes, int* before,
                                                 const int* rest) {
   // Rows in the low half and tiles in the high half share one scan.
   using Scan = cub::BlockScan<std::int64_t, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
-  const int own = core::ceil_div(params.layer.experts(), kSortThreads);
+  const int own = core::ceil_div(job.subset().count, kSortThreads);
   const int begin = threadIdx.x * own;
-  const int end = min(begin + own, params.layer.experts());
+  const int end = min(begin + own, job.subset().count);
   std::int64_t counts = 0;
   for (int expert = begin; expert < end; ++expert) {
     const int rows = before[expert] + rest[expert];
-    counts += rows + (std::int64_t{core::ceil_div(rows, kTileRows)} << 32);
+    counts += rows + (std::int64_t{core::ceil_div(rows, job.tile_rows())} << 32);
   }
   Scan(scan_storage).ExclusiveSum(counts, counts);
 
   int row = static_cast<int>(counts);
   int tile = static_cast<int>(counts >> 32);
   for (int expert = begin; expert < end; ++expert) {
-    const TileOwner owner{expert, row, before[expert] + rest[expert], tile};
-    before[expert] += row;
-    row += owner.rows;
-    for (int done = 0; write_tiles && done < owner.rows; done += kTileRows, ++tile) {
-      params.buffers.tiles[tile] = owner;
-      params.buffers.gate_up_done[tile] = 0;
-    }
+    const int rows = before[expert] + rest[expert];
+    before[expert] += job.place_expert(ExpertRows{expert, row, rows, tile}, writes);
+    row += rows;
+    tile += core::ceil_div(rows, job.tile_rows());
   }
-  if (write_tiles && threadIdx.x == kSortThreads - 1) *params.buffers.counters = {tile, 0, {}};
+  if (writes && threadIdx.x == kSortThreads - 1) job.finish(tile);
 }
 
 /// Counts slots `begin` to `end`: those below `split` into `before`, and the others into `rest`.
-__device__ __forceinline__ void count_slots(const Params& params, int begin, int end, int split,
+template <class Job>
+__device__ __forceinline__ void count_slots(const Job& job, int begin, int end, int split,
                                             int* before, int* rest) {
   constexpr int kBatch = 8;
   for (int first = begin + threadIdx.x; first < end; first += kBatch * kSortThreads) {
     int experts[kBatch];
-    load_experts(params, first, end, experts);
+    load_experts(job, first, end, experts);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       int* counter = first + i * kSortThreads < split ? before : rest;
@@ -94,10 +112,11 @@ __device__ __forceinline__ void count_slots(const Params& params, int begin, int
 }
 
 /// Adds up the segments' counts: those before `segment` into `before`, and the others into `rest`.
-__device__ __forceinline__ void add_counts(const Params& params, int segments, int segment,
-                                           int* before, int* rest) {
+template <class Job>
+__device__ __forceinline__ void add_counts(const Job& job, int segments, int segment, int* before,
+                                           int* rest) {
   constexpr int kBatch = 16;
-  const int experts = params.layer.experts();
+  const int experts = job.subset().count;
   for (int index = threadIdx.x; index < core::ceil_div(segments, kBatch) * experts;
        index += kSortThreads) {
     const int expert = index % experts;
@@ -106,8 +125,7 @@ __device__ __forceinline__ void add_counts(const Params& params, int segments, i
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int from = index / experts * kBatch + i;
-      const int count =
-          from < segments ? params.buffers.segment_counts[from * experts + expert] : 0;
+      const int count = from < segments ? job.segment_counts()[from * experts + expert] : 0;
       earlier += from < segment ? count : 0;
       later += from < segment ? 0 : count;
     }
@@ -117,45 +135,46 @@ __device__ __forceinline__ void add_counts(const Params& params, int segments, i
 }
 
 /// `counts` is shared memory, with a place for each expert.
-__device__ __forceinline__ void count_segment(const Params& params, const Segments& segments,
-                                              int segment, int* counts) {
-  const int experts = params.layer.experts();
+template <class Job>
+__device__ __forceinline__ void count_segment(const Job& job, const Segments& segments, int segment,
+                                              int* counts) {
+  const int experts = job.subset().count;
   const int begin = segment * segments.slots;
   for (int i = threadIdx.x; i < experts; i += kSortThreads) counts[i] = 0;
   __syncthreads();
-  count_slots(params, begin, min(begin + segments.slots, params.batch.live() * params.batch.top_k),
-              0, counts, counts);
+  count_slots(job, begin, min(begin + segments.slots, job.batch.live() * job.batch.top_k), 0,
+              counts, counts);
   __syncthreads();
   for (int i = threadIdx.x; i < experts; i += kSortThreads)
-    params.buffers.segment_counts[segment * experts + i] = counts[i];
+    job.segment_counts()[segment * experts + i] = counts[i];
 }
 
 /// `counts` is shared memory, with two places for each expert.
-__device__ __forceinline__ void sort_segment(const Params& params, const Segments& segments,
-                                             int segment, int* counts) {
-  const core::Batch& batch = params.batch;
+template <class Job>
+__device__ __forceinline__ void sort_segment(const Job& job, const Segments& segments, int segment,
+                                             int* counts) {
+  const core::Batch& batch = job.batch;
   int* next_row = counts;
-  int* rest = counts + params.layer.experts();
+  int* rest = counts + job.subset().count;
   const int slots = batch.live() * batch.top_k;
   const int begin = segment * segments.slots;
   const int end = min(begin + segments.slots, slots);
 
-  for (int i = threadIdx.x; i < 2 * params.layer.experts(); i += kSortThreads) counts[i] = 0;
+  for (int i = threadIdx.x; i < 2 * job.subset().count; i += kSortThreads) counts[i] = 0;
   __syncthreads();
   if (segments.counted) {
-    add_counts(params, segments.count, segment, next_row, rest);
+    add_counts(job, segments.count, segment, next_row, rest);
   } else {
-    count_slots(params, 0, slots, begin, next_row, rest);
+    count_slots(job, 0, slots, begin, next_row, rest);
   }
   __syncthreads();
-  lay_out_experts(params, segment == 0, next_row, rest);
+  lay_out_experts(job, segment == 0, next_row, rest);
 
   for (int first = begin; first < end; first += kSortThreads) {
     const int slot = first + threadIdx.x;
     int expert[1];
-    load_experts(params, slot, end, expert);
-    const float weight =
-        slot < end ? batch.weights.at(batch.top_k.quotient(slot), batch.top_k.remainder(slot)) : 0;
+    load_experts(job, slot, end, expert);
+    const auto place = job.slot_placer(min(slot, end - 1));
     const unsigned peers = __match_any_sync(kAllLanes, expert[0]);
     const int rank = __popc(peers & lanes_below());
     int row = 0;
@@ -168,12 +187,9 @@ __device__ __forceinline__ void sort_segment(const Params& params, const Segment
       }
     }
     row = __shfl_sync(kAllLanes, row, __ffs(peers) - 1) + rank;
-    if (expert[0] >= 0) params.buffers.rows[row] = {batch.top_k.quotient(slot), weight};
-    if (slot >= end) continue;
-    params.buffers.slot_rows[slot] = expert[0] >= 0 ? row : -1;
-    params.buffers.slot_weights[slot] = core::slot_factors(batch.weight_on, weight).output;
+    if (slot < end) place(expert[0] >= 0 ? row : -1);
   }
   __syncthreads();  // The block may go on to another segment.
 }
 
-}  // namespace octomoe::cuda::sm90
+}  // namespace octomoe::cuda

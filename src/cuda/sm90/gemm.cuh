@@ -1,10 +1,10 @@
-// Both GEMMs of the layer in one persistent, warp-specialised kernel, on FP8 wgmma.
+// Both GEMMs of the layer in one persistent, warp-specialised kernel, on wgmma.
 //
-//   gate/up  h[r, :] = quantise(act(x[token of r] * gate[e]^T, x[token of r] * up[e]^T))
+//   gate/up  h[r, :] = act(x[token of r] * gate[e]^T, x[token of r] * up[e]^T)
 //   down     partials[r, :] = h[r] * down[e]^T            for the sorted rows r of expert e
 //
 // A tile is up to 128 rows of one expert times 256 weight rows: 128 each of gate and up, or 256 of
-// down. Sums move to FP32 every 128 columns, where the scales change. The tile's form follows from
+// down. The tile's form follows from
 // its own row count, so an expert's remainder costs little.
 //
 // When experts fill several row tiles, blocks work in clusters of two that share their weights:
@@ -13,47 +13,46 @@
 // warp 0       claims and describes items    scheduler.cuh
 // warp 1       publishes finished items      scheduler.cuh
 // warps 2-3    load                          loader.cuh
-// warps 4-11   multiply                      wide_tile.cuh, narrow_tile.cuh, epilogue.cuh
+// warps 4-11   multiply                      a8_tiles.cuh or a16_tiles.cuh, epilogue.cuh
 //
 // The same warps also combine finished bands of outputs: see order.h and combine_item.cuh.
+#pragma once
+
 #include "cuda/dependency.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/loader.cuh"
-#include "cuda/sm90/narrow_tile.cuh"
 #include "cuda/sm90/scheduler.cuh"
-#include "cuda/sm90/wide_tile.cuh"
 
 namespace octomoe::cuda::sm90 {
-namespace {
 
-constexpr int kThreads = 3 * kGroupThreads;
-constexpr int kHelperRegisters = 56;
-constexpr int kMathRegisters = 224;
+inline constexpr int kThreads = 3 * kGroupThreads;
+inline constexpr int kHelperRegisters = 56;
+inline constexpr int kMathRegisters = 224;
 
-template <class Tile>
+template <class Tiles, int kRows>
 __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& shared,
                                               const Item& item, int warp, Ring<kStages>& stages) {
   const int steps = uniform(item.steps);
   const int output_tiles = uniform(item.output_tiles);
   const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
   for (int output_tile = 0; output_tile < output_tiles; ++output_tile) {
-    Tile tile(warp, phase);
+    typename Tiles::template Tile<kRows> tile({params, item, phase, output_tile, warp});
     stages.count = uniform(stages.count);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stages.advance()) {
       const unsigned stage = stages.index();
       shared.stage_full[stage].wait(stages.filled());
-      tile.add_step(shared.stages[stage], shared.row_scales[stage],
-                    item.weight_scales[output_tile * steps + step], [&] {
-                      __syncwarp();
-                      if (elect_one()) shared.stage_empty[stage].arrive();
-                    });
+      tile.add({shared.stages[stage], shared.row_scales[stage],
+                item.weight_scales[Tiles::kA8 ? output_tile * steps + step : 0],
+                shared.stage_empty[stage]});
     }
-    finish_tile(params, shared, item, output_tile, tile);
+    finish_tile<Tiles>(params, shared, item, output_tile, tile);
   }
 }
 
+template <class Tiles>
 __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared& shared, int warp) {
+  const int widest_narrow = params.layer.batch_invariant ? 0 : kMaxNarrowRows;
   Ring<kStages> stages;
   for (Ring<kItems> items;; items.advance()) {
     shared.item_ready[items.index()].wait(items.filled());
@@ -62,14 +61,14 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared&
     const int rows = uniform(phase == Phase::stop ? 0 : item.rows);
     if (phase == Phase::combine) {
       combine_item(params, shared, item, warp, stages);
-    } else if (rows > kMaxNarrowRows) {
-      multiply_item<WideTile>(params, shared, item, warp, stages);
+    } else if (rows > widest_narrow) {
+      multiply_item<Tiles, kTileRows>(params, shared, item, warp, stages);
     } else if (rows > 32) {
-      multiply_item<NarrowTile<kMaxNarrowRows>>(params, shared, item, warp, stages);
+      multiply_item<Tiles, kMaxNarrowRows>(params, shared, item, warp, stages);
     } else if (rows > 16) {
-      multiply_item<NarrowTile<32>>(params, shared, item, warp, stages);
+      multiply_item<Tiles, 32>(params, shared, item, warp, stages);
     } else if (rows > 0) {
-      multiply_item<NarrowTile<16>>(params, shared, item, warp, stages);
+      multiply_item<Tiles, 16>(params, shared, item, warp, stages);
     }
     __syncwarp();
     if (lane_index() == 0) shared.item_done[items.index()].arrive();
@@ -77,6 +76,7 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared&
   }
 }
 
+template <class Tiles>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   extern __shared__ __align__(1024) std::uint8_t memory[];
@@ -91,26 +91,25 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kHelperRegisters));
     if (warp == 0) {
-      schedule_items(params, shared);
+      schedule_items<Tiles::kA8>(params, shared);
     } else if (warp >= 2) {
-      load_items(params, shared, warp - 2);
+      load_items<Tiles::kFormat, Tiles::kA8>(params, shared, warp - 2);
     } else if (lane_index() == 0) {
       publish_items(params, shared);
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
-    multiply_items(params, shared, warp - 4);
+    multiply_items<Tiles>(params, shared, warp - 4);
     // Neither block leaves while the other may still address it.
     if (params.schedule.cluster_blocks == 2) sync_cluster();
   }
 }
 
-}  // namespace
-
+template <class Tiles>
 void gemm(const Queue& queue, const GemmParams& params) {
   const int cluster = params.schedule.cluster_blocks;
-  queue.launch(gemm_kernel, {queue.sms() / cluster * cluster, kThreads, sizeof(Shared), cluster},
-               params);
+  queue.launch(gemm_kernel<Tiles>,
+               {queue.sms() / cluster * cluster, kThreads, sizeof(Shared), cluster}, params);
 }
 
 }  // namespace octomoe::cuda::sm90

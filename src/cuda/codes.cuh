@@ -1,0 +1,120 @@
+// Expanding each format's codes to pairs of BF16, exactly and in registers, on Hopper.
+//
+// A dot product ignores the order of its terms. So a lane takes consecutive codes of a row and
+// pairs them as is cheapest, the activations are put in that order, and no weight is repacked.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/formats/table.h"
+#include "cuda/octet.cuh"
+
+namespace octomoe::cuda {
+
+__device__ __forceinline__ std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+  asm("mul.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b));
+  return a;
+}
+
+__device__ __forceinline__ std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b,
+                                                   std::uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  return a;
+}
+
+__device__ __forceinline__ std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
+  return fma_pairs(a, 0x3F803F80, b);
+}
+
+/// bits & mask | ones, in one instruction.
+__device__ __forceinline__ std::uint32_t plant(std::uint32_t bits, std::uint32_t mask,
+                                               std::uint32_t ones) {
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(bits) : "r"(bits), "r"(mask), "r"(ones));
+  return bits;
+}
+
+/// Bytes 2 * index and the next, each sign-extended to 16 bits.
+__device__ __forceinline__ std::uint32_t byte_pair(const std::uint32_t* words, int index) {
+  std::uint32_t bits;
+  asm("prmt.b32 %0, %1, 0, %2;"
+      : "=r"(bits)
+      : "r"(words[index / 2]), "r"(index % 2 == 0 ? 0x9180 : 0xB3A2));
+  return bits;
+}
+
+/// What code_pair adds to its codes for this zero point.
+template <class F>
+__device__ __forceinline__ std::uint32_t zero_offset(unsigned zero) {
+  if (F::kBits == 4) return 0xC300C300U + zero * 0x10001U;  // -(128 + zero), for up to 128.
+  const float offset = static_cast<float>(128 - static_cast<int>(zero));
+  return pack_bf16(offset, offset);
+}
+
+/// Pair `index` of `words`, less the zero point and unscaled. It is columns 2 * index and the next,
+/// but in the four-bit formats columns c and c + 4 of an octet, for c = index % 4.
+template <class F>
+__device__ __forceinline__ std::uint32_t code_pair(const std::uint32_t* words, int index,
+                                                   std::uint32_t offset) {
+  constexpr std::uint32_t k128 = 0x43004300;  // Its mantissa's last bit counts one.
+  if constexpr (std::is_same_v<F, core::Bf16>) {
+    return words[index];
+  } else if constexpr (std::is_same_v<F, core::Fp16>) {
+    const float2 pair = __half22float2(core::bit_cast<__half2>(words[index]));
+    return pack_bf16(pair.x, pair.y);
+  } else if constexpr (std::is_same_v<F, core::Fp8>) {
+    // Sign, exponent and mantissa in their BF16 places give the value times 2^-120, subnormal codes
+    // included. A NaN code reads as 480.
+    return multiply_pairs(byte_pair(words, index) << 4 & 0x87F087F0U, 0x7B807B80);
+  } else if constexpr (F::kBits == 8) {
+    // 128 plus the low seven bits, less 128 or 256 by the top one.
+    const std::uint32_t bits = byte_pair(words, index);
+    const std::uint32_t top = plant(F::kZero == 0 ? bits : ~bits, 0x00800080, 0xC300C300);
+    const std::uint32_t centred = add_pairs(plant(bits, 0x007F007F, k128), top);
+    return F::kZero == 0 ? centred : add_pairs(centred, offset);
+  } else if constexpr (std::is_same_v<F, core::Int4>) {
+    return add_pairs(plant(words[index / 4] >> index % 4 * 4, 0x000F000F, k128), offset);
+  } else {
+    static_assert(std::is_same_v<F, core::Mxfp4>);
+    // One product copies a code to BF16's sign and to the end of its exponent, which gives the
+    // value times 2^-126.
+    const int shift = index % 2 * 4;
+    const std::uint32_t codes = words[index / 4] >> index % 4 / 2 * 8 & 0x000F000FU << shift;
+    return multiply_pairs(codes * (0x1040U >> shift) & 0x81C081C0U, 0x7E807E80);
+  }
+}
+
+/// Multiplies pairs by a scale, before their products.
+///
+/// Rounding a scale to BF16 does no more harm than rounding the weights, provided that each row has
+/// its own, as the four-bit formats' must. A scale that many rows may share is kept in two parts.
+template <class F>
+class Scaler {
+ public:
+  Scaler() = default;
+  __device__ __forceinline__ explicit Scaler(float scale) : high_(pack_bf16(scale, scale)) {
+    const float rest = scale - __uint_as_float(high_ << 16);
+    low_ = pack_bf16(rest, rest);
+  }
+
+  __device__ __forceinline__ std::uint32_t operator()(std::uint32_t pair) const {
+    if (!F::kScaled) return pair;
+    if (F::kBits == 4) return multiply_pairs(pair, high_);
+    return fma_pairs(pair, high_, multiply_pairs(pair, low_));
+  }
+
+ private:
+  std::uint32_t high_;
+  std::uint32_t low_;
+};
+
+/// core::scale_from_bits without a branch. Bits above the scale's own are ignored.
+__device__ __forceinline__ float scale_from_word(std::uint32_t bits, DType type) {
+  const bool e8m0 = type == DType::e8m0;
+  const std::uint32_t moved = type == DType::bf16 ? bits << 16 : e8m0 ? bits << 24 >> 1 : bits;
+  const float half = core::fp16_to_float(static_cast<std::uint16_t>(bits));
+  const float value = __uint_as_float(max(moved, e8m0 ? __float_as_uint(0x1p-127F) : 0U));
+  return type == DType::fp16 ? half : value;
+}
+
+}  // namespace octomoe::cuda

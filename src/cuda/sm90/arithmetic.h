@@ -1,0 +1,54 @@
+// How a format is multiplied, and the shape that this gives a step.
+//
+// With a8, weights and activations are 8-bit codes, which wgmma takes as they are. With a16,
+// activations are BF16. So are weights in that format; all others are decoded in registers, from
+// where wgmma can take them.
+#pragma once
+
+#include "core/formats/table.h"
+#include "core/portable.h"
+
+namespace octomoe::cuda::sm90 {
+
+/// Where BF16 activations keep each column, so that it meets its weight: see codes.cuh.
+struct ColumnOrder {
+  int lane_cols;  ///< The consecutive weights that a lane takes. With 2, no column moves.
+  bool pairs_halves;
+
+  [[nodiscard]] OCTOMOE_INLINE int place(int col) const {
+    const int own = col & (lane_cols - 1);
+    const int rank = pairs_halves ? (own & ~7) + own % 4 * 2 + own / 4 % 2 : own;
+    const int lane = (col & lane_cols ? 1 : 0) + (col & 2 * lane_cols ? 2 : 0);
+    return (col & -4 * lane_cols) + rank / 2 * 8 + 2 * lane + rank % 2;
+  }
+};
+
+struct Arithmetic {
+  Format format;
+  bool a8;
+
+  [[nodiscard]] OCTOMOE_INLINE constexpr int weight_bits() const {
+    if (format == Format::int4 || format == Format::mxfp4) return 4;
+    return format == Format::bf16 || format == Format::fp16 ? 16 : 8;
+  }
+  [[nodiscard]] OCTOMOE_INLINE constexpr bool decodes() const {
+    return !a8 && format != Format::bf16;
+  }
+  [[nodiscard]] OCTOMOE_INLINE constexpr int activation_bytes() const { return a8 ? 1 : 2; }
+  [[nodiscard]] OCTOMOE_INLINE constexpr int step_cols() const {
+    return a8 || weight_bits() == 4 ? 128 : 64;
+  }
+  /// Of one weight row in a step: 64 or 128.
+  [[nodiscard]] OCTOMOE_INLINE constexpr int weight_bytes() const {
+    return step_cols() * weight_bits() / 8;
+  }
+  /// A step of activations is this many panels, whose rows are 128 bytes.
+  [[nodiscard]] OCTOMOE_INLINE constexpr int panels() const {
+    return step_cols() * activation_bytes() / 128;
+  }
+  [[nodiscard]] OCTOMOE_INLINE constexpr ColumnOrder order() const {
+    return {decodes() ? step_cols() / 4 : 2, weight_bits() == 4};
+  }
+};
+
+}  // namespace octomoe::cuda::sm90
