@@ -59,7 +59,8 @@ struct Scales {
   /// The same as constant_over_cols, for aligned runs of `rows` rows.
   [[nodiscard]] OCTOMOE_INLINE bool constant_over_rows(int rows) const {
     const int span = rows * row_step;
-    return block_rows == kWholeAxis || (block_rows % span == 0 && first_row % span < row_step);
+    return block_rows == kWholeAxis ||
+           (block_rows % span == 0 && (first_row % span + span) % span < row_step);
   }
 };
 
@@ -171,6 +172,13 @@ struct Layer {
   [[nodiscard]] OCTOMOE_INLINE int experts() const { return subset.count; }
   [[nodiscard]] OCTOMOE_INLINE int hidden() const { return down.rows; }
   [[nodiscard]] OCTOMOE_INLINE int intermediate() const { return down.cols; }
+  /// With a8, h is quantised in the blocks of down's scales. In a shard, this many columns of the
+  /// first block belong to the shard before.
+  [[nodiscard]] int h_lead() const {
+    const Scales& scales = down.scales;
+    const bool follows = scales.block_cols % kActivationBlock == 0 && scales.first_col % 16 == 0;
+    return follows ? scales.first_col % kActivationBlock : 0;
+  }
   /// Whether x of this type is quantised before the first GEMM.
   [[nodiscard]] bool rounds(DType x) const {
     return precision == Precision::a8 && x != facts_of(down.format).storage;

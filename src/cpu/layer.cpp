@@ -49,9 +49,11 @@ struct Buffers {
 };
 
 /// Rounds each activation block to what the weights' format can hold, for precision a8.
-void round_to(Format format, float* row, int cols) {
-  for (int begin = 0; begin < cols; begin += core::kActivationBlock) {
-    const int end = std::min(begin + core::kActivationBlock, cols);
+/// The first block lacks `lead` columns.
+void round_to(Format format, float* row, int cols, int lead = 0) {
+  for (int start = -lead; start < cols; start += core::kActivationBlock) {
+    const int begin = std::max(start, 0);
+    const int end = std::min(start + core::kActivationBlock, cols);
     float largest = 0;
     for (int col = begin; col < end; ++col) largest = std::max(largest, std::fabs(row[col]));
     const float scale = core::activation_scale(format, largest);
@@ -108,7 +110,7 @@ class Chunk {
     if (layer_.precision == Precision::a8) {
 #pragma omp for schedule(static)
       for (int row = 0; row < row_count_; ++row)
-        round_to(layer_.down.format, h_row(row), layer_.intermediate());
+        round_to(layer_.down.format, h_row(row), layer_.intermediate(), layer_.h_lead());
     }
 
     const int outputs = tile_rows(layer_.down);

@@ -21,6 +21,7 @@ struct Staging {
   int cols;
   bool rounds = false;  ///< For precision a8: to the grid of `format`.
   Format format = Format::fp8;
+  int lead = 0;  ///< The columns that the first rounded block lacks; a multiple of 8.
 };
 
 void stage(const Queue& queue, const Staging& job);

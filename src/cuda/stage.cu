@@ -9,10 +9,11 @@ namespace {
 __global__ void __launch_bounds__(4 * kWarp) stage_kernel(const __grid_constant__ Staging job) {
   take_turn();
   const int stride = static_cast<int>(job.target.row_stride);
-  const int pieces = core::ceil_div(stride, kWarpOctetCols);
+  const int pieces = core::ceil_div(stride + job.lead, kWarpOctetCols);
   for_each_by_warp(job.rows * pieces, [&](int index) {
     const int row = index / pieces;
-    const int col = index % pieces * kWarpOctetCols + lane_index() * 8;
+    const int own = index % pieces * kWarpOctetCols + lane_index() * 8 - job.lead;
+    const int col = own < 0 ? stride : own;
     Octet values[1];
     const core::Rows source = job.source.from_row(row);
     load_octets(source.values, 0, col, job.cols, values);
@@ -36,7 +37,8 @@ __global__ void __launch_bounds__(4 * kWarp) stage_kernel(const __grid_constant_
 }  // namespace
 
 void stage(const Queue& queue, const Staging& job) {
-  const int warps = job.rows * core::ceil_div<int>(job.target.row_stride, kWarpOctetCols);
+  const int warps =
+      job.rows * core::ceil_div<int>(job.target.row_stride + job.lead, kWarpOctetCols);
   queue.launch(stage_kernel, {core::ceil_div(warps, 4), 4 * kWarp}, job);
 }
 

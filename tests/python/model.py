@@ -86,6 +86,12 @@ def local_ids(experts, ids):
     return torch.where(known, experts.expert_map[ids.clamp(0, len(experts.expert_map) - 1)], -1)
 
 
+def h_lead(down):
+    """A shard's activations are quantised in the blocks of down's scales, if there are several."""
+    follows = down.block and down.block[1] % 128 == 0 and down.scale.shape[2] > 1
+    return down.offset[1] % 128 if follows and down.offset[1] % 16 == 0 else 0
+
+
 def layer(
     experts,
     x,
@@ -100,10 +106,11 @@ def layer(
     add=None,
     live_tokens=None,
 ):
-    def rounded(values):
-        return (
-            dequantize_rows(*quantize_rows(values, experts.down.format)) if a8 else values.double()
-        )
+    def rounded(values, lead=0):
+        if not a8:
+            return values.double()
+        codes, scales = quantize_rows(functional.pad(values, (lead, 0)), experts.down.format)
+        return dequantize_rows(codes, scales)[:, lead:]
 
     def linear(weight, expert, rows, interleaved=False):
         result = rows @ weight_values(weight, expert, interleaved).T
@@ -133,7 +140,7 @@ def layer(
                 "interleaved": (both[:, 0::2], both[:, 1::2]),
                 "ungated": (both, None),
             }[experts.layout]
-        h = rounded(activate(experts.activation, expert, gate, up))
+        h = rounded(activate(experts.activation, expert, gate, up), h_lead(experts.down))
         slots[token, k] = linear(experts.down, expert, h) * on["output"] * scale
 
     result = slots.sum(1) + (0 if add is None else add) if combine else slots

@@ -111,6 +111,7 @@ FAST_FORMATS = {
     "fp8": {"scales": (32, 32)},
     "int8": {"format": "int8", "scales": "channel"},
     "uint8": {"format": "uint8", "scales": (1, 128), "zero": "each", "scale_dtype": torch.float16},
+    "uint8_group_32": {"format": "uint8", "scales": (1, 32), "zero": "each"},
     "int4": {"format": "int4", "scales": (1, 32), "scale_dtype": torch.bfloat16},
     "int4_zeros": {"format": "int4", "scales": (1, 64), "zero": "each"},
     "int4_packed_zeros": {"format": "int4", "scales": (1, 32), "zero": "packed"},
@@ -128,7 +129,7 @@ def test_every_tile_of_every_format(cuda, name, layout, counts):
         Backend(cuda, "a16"), top_k=1, layout=layout, bias=True, **sizes, **FAST_FORMATS[name]
     )
     case.ids = ids[torch.randperm(len(ids)), None].to(cuda)
-    decodes = len(ids) <= 10 and name != "fp8"
+    decodes = len(ids) <= 10
     assert case.experts.explain(len(ids), 1).kernel == ("decode_mma" if decodes else "sm90_wgmma")
     assert_right(case)
 

@@ -66,7 +66,7 @@ def test_02_weights_past_2_to_the_32(backend, tokens):
 
 
 @pytest.mark.parametrize("tokens", [2, 100])
-@pytest.mark.parametrize("size", [192, 64])
+@pytest.mark.parametrize("size", [192, 96, 64])
 def test_03_shards_that_split_a_scale_block(backend, size, tokens):
     """vllm#17569, vllm#48173, sglang#10641"""
     whole = small(backend, tokens=tokens, intermediate=8 * size, pair=True, dtype=torch.float32)
@@ -95,7 +95,9 @@ def test_03_shards_that_split_a_scale_block(backend, size, tokens):
 
 def assert_on_a_fast_kernel(backend, case):
     kernel = case.experts.explain(*case.ids.shape).kernel
-    assert backend.isa == "sm80" or not kernel.startswith("general")
+    if backend.device == "cuda" and backend.isa != "sm80":
+        decodes = len(case.x) == 2 and not case.a8
+        assert kernel == ("decode_mma" if decodes else "sm90_wgmma")
 
 
 @pytest.mark.parametrize("tokens", [2, 100])

@@ -170,21 +170,26 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
 template <class Visit>
 void visit_decoder(const core::Matrix& matrix, Visit visit) {
   core::visit_format(matrix.format, [&]<class F>(F) {
-    if constexpr (F::kZero != 0) {
-      if (matrix.zeros.data != nullptr) return visit(Decoder<F, true>{});
-    }
-    if constexpr (F::kBits < 32) visit(Decoder<F, false>{});
+    const auto with = [&]<bool kZeros>(std::bool_constant<kZeros>) {
+      if constexpr (F::kBits == 8) {
+        if (!matrix.scales.constant_over_cols(kStepCols)) return visit(Decoder<F, kZeros, true>{});
+      }
+      if constexpr (F::kBits < 32) visit(Decoder<F, kZeros, F::kBits == 4>{});
+    };
+    if (matrix.zeros.data == nullptr) return with(std::false_type{});
+    with(std::bool_constant<F::kZero != 0>{});
   });
 }
 
 bool takes_matrix(const core::Matrix& matrix, int experts) {
   const int bits = core::facts_of(matrix.format).bits;
   const core::Scales& scales = matrix.scales;
+  const bool per_step = bits != 4 && scales.constant_over_cols(kStepCols);
+  const bool per_lane = scales.constant_over_cols(kStepCols / 4) &&
+                        (scales.is_per_row() || (bits != 4 && scales.constant_over_rows(kSetRows)));
   return bits < 32 && matrix.is_aligned(16) && matrix.cols * bits % 128 == 0 &&
          matrix.rows % kSetRows == 0 && matrix.row_stride_bytes >> 31 == 0 &&
-         matrix.has_near_scales(experts) &&
-         (bits == 4 ? scales.is_per_row() && scales.constant_over_cols(kStepCols / 4)
-                    : scales.constant_over_cols(kStepCols));
+         matrix.has_near_scales(experts) && (per_step || per_lane);
 }
 
 }  // namespace

@@ -11,10 +11,12 @@
 
 namespace octomoe::cuda::decode {
 
-/// `kZeros` is whether the matrix has zero points of its own.
-template <class F, bool kZeros>
+/// `kZeros` is whether the matrix has zero points of its own, and `kPerLane` whether its scales
+/// may change within a step.
+template <class F, bool kZeros, bool kPerLane>
 class Decoder {
-  using Scales = ScaleLoader<F, kZeros>;
+  using Scales = ScaleLoader<F, kZeros, kPerLane>;
+  static constexpr bool kPerStep = F::kScaled && !kPerLane;
 
   /// The codes lie as [set][line][row][128 bytes]. A lane has as many words in a step as a row has
   /// lines in a stage.
@@ -32,7 +34,7 @@ class Decoder {
   static constexpr int kCodeBytes = 2 * kLines * kSetLineBytes;
   static constexpr int kScaleBytes = (kZeros ? 2 : 1) * Scales::kCount * sizeof(Staged);
   /// Those that a loader can give to its math warp.
-  static constexpr int kSpareRegisters = F::kBits == 4 || kZeros ? 8 : 16;
+  static constexpr int kSpareRegisters = kPerLane || kZeros ? 8 : 16;
 
   /// Sixteen lanes pass the first set's matrix, and sixteen the second's.
   class Loader {
@@ -106,7 +108,7 @@ class Decoder {
     __device__ __forceinline__ Step(DType scale_type, Stage stage, int step) {
       const auto* staged = reinterpret_cast<const Staged*>(stage.scales);
       float own = 1;
-      if (F::kBits == 8) own = scale_from_word(staged[lane_index()].bits(), scale_type);
+      if (kPerStep) own = scale_from_word(staged[lane_index()].bits(), scale_type);
 #pragma unroll
       for (int set = 0; set < 2; ++set) {
 #pragma unroll
@@ -116,18 +118,17 @@ class Decoder {
               stage.codes + (set * kLines + word / 8) * kSetLineBytes + quad_index() * kLineBytes +
               (word % 8 ^ swizzle(quad_index(), word / 8)) * 16);
         }
-        const int place = F::kBits == 4 ? (2 * set + step) * kWarp + lane_index()
-                                        : (2 * set + step) * kSetRows + quad_index();
-        scales_[set] = F::kBits == 8 ? __shfl_sync(kAllLanes, own, place) : 1;
-        if (F::kBits == 4)
-          scalers_[set] = Scaler<F>(scale_from_word(staged[place].bits(), scale_type));
+        const int place = kPerLane ? (2 * set + step) * kWarp + lane_index()
+                                   : (2 * set + step) * kSetRows + quad_index();
+        scales_[set] = kPerStep ? __shfl_sync(kAllLanes, own, place) : 1;
+        if (kPerLane) scalers_[set] = Scaler<F>(scale_from_word(staged[place].bits(), scale_type));
         offsets_[set] = zero_offset<F>(kZeros ? staged[Scales::kCount + place].zero() : F::kZero);
       }
     }
 
     __device__ __forceinline__ std::uint32_t pair(int set, int index) const {
       const std::uint32_t codes = code_pair<F>(words_[set], index, offsets_[set]);
-      return F::kBits == 4 ? scalers_[set](codes) : codes;
+      return kPerLane ? scalers_[set](codes) : codes;
     }
 
     /// What the step's sum is multiplied by.

@@ -1,7 +1,7 @@
 // How a stage's scales and zero points pass through shared memory.
 //
-// An 8-bit row has one for each step, which multiplies the step's sum. A 4-bit row has one for each
-// lane's columns, which must therefore multiply the weights.
+// A row has one for each step, which multiplies the step's sum. Or it has one for each lane's
+// columns, which must then multiply the weights.
 #pragma once
 
 #include <cstdint>
@@ -33,11 +33,10 @@ struct alignas(8) Staged {
   }
 };
 
-/// They lie as [set][step][row], or for four bits as [set][step][row][lane of the quad]. Any zero
+/// They lie as [set][step][row], or as [set][step][row][lane of the quad]. Any zero
 /// points follow in the same way.
-template <class F, bool kZeros>
+template <class F, bool kZeros, bool kPerLane>
 class ScaleLoader {
-  static constexpr bool kPerLane = F::kBits == 4;
   static constexpr int kPasses = kPerLane ? 4 : 1;  ///< Each is two rows further on.
 
  public:
@@ -68,6 +67,8 @@ class ScaleLoader {
     Staged* staged =
         reinterpret_cast<Staged*>(stage.scales) +
         (kPerLane ? lane / 16 * 64 + lane / 4 % 2 * 32 + lane / 8 % 2 * 4 + lane % 4 : lane);
+    // Unless each row has its own scales, a set has the same.
+    const int own_rows = F::kBits == 4 || scales_.block_rows == 1 ? scales_.row_step : 0;
     const auto fetch_all = [&](const void* data, unsigned index, unsigned pass_stride,
                                unsigned bytes, int last_whole, unsigned shift) {
 #pragma unroll(kZeros ? 1 : kPasses)
@@ -78,12 +79,12 @@ class ScaleLoader {
       }
     };
     fetch_all(scales_.data, job_scales_ + block * static_cast<unsigned>(scales_.col_stride),
-              2 * scales_.row_step * scales_.row_stride, bytes_, last_whole_word_, 0);
+              2 * own_rows * scales_.row_stride, bytes_, last_whole_word_, 0);
     if (!kZeros) return;
     const core::Zeros& zeros = matrix_.zeros;
     staged += kCount;
     fetch_all(zeros.data, job_zeros_ + block * static_cast<unsigned>(zeros.col_stride),
-              (zeros.packed ? 1 : 2) * scales_.row_step * zeros.row_stride, 1, last_whole_zero_,
+              (zeros.packed ? 1 : 2) * own_rows * zeros.row_stride, 1, last_whole_zero_,
               zero_shift_);
   }
 

@@ -121,8 +121,13 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
                 layer.rounds(batch.x.values.dtype), layer.down.format});
   multiply(queue, params, false);
   if (layer.precision == Precision::a8) {
-    stage(queue,
-          {{buffers.h}, buffers.h, batch.slots(), layer.intermediate(), true, layer.down.format});
+    stage(queue, {{buffers.h},
+                  buffers.h,
+                  batch.slots(),
+                  layer.intermediate(),
+                  true,
+                  layer.down.format,
+                  layer.h_lead()});
   }
   multiply(queue, params, true);
   const int warps = batch.out_rows() * core::ceil_div(layer.hidden(), kWarpOctetCols);

@@ -104,14 +104,17 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     RowLoader<kFormat, kA8> rows(down ? params.buffers.h : params.buffers.x, item,
                                  half * kWarp + lane_index());
     const bool boxed = has_sorted_rows(params, phase) && uniform(item.rows) > kMaxNarrowRows;
-    const CUtensorMap& map = half_operand(params, phase, half).map;
+    const Operand& operand = half_operand(params, phase, half);
+    const CUtensorMap& map = operand.map;
+    const int lead_bytes = kA8 ? operand.lead_cols : 0;
     const bool weights_shared = uniform(item.weights_shared);
     const int row_bytes = uniform(item.steps) * kWeightBytes;
     const int expert = uniform(item.expert);
     const int first_row = uniform(item.first_row);
     const std::uint64_t policy =
         cache_policy(uniform(item.weights_read_once) ? Evict::first : Evict::normal);
-    int output = half_row(is_paired(params, phase), uniform(item.first_output), half);
+    int output =
+        half_row(is_paired(params, phase), uniform(item.first_output), half) - operand.lead_rows;
     int left = uniform(item.output_tiles * item.steps);
     const int want_at = min(left, kLookaheadSteps);
     const std::uint64_t row_policy =
@@ -131,7 +134,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
       if (elect_one()) {
         full.arrive_expecting(kHalfOutputs * kWeightBytes + (boxed ? kPanels * kHalfPanel : 0));
         if (!weights_shared) {
-          copy_box(weights, map, byte, output, expert, full, policy);
+          copy_box(weights, map, byte - lead_bytes, output, expert, full, policy);
         } else if (!multicasts) {
           arrive_at_peer(peer_empty);
         }
@@ -151,7 +154,8 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
       if (weights_shared) {
         if (multicasts) {
           peer_empty.wait(shared_stages.filled());
-          if (elect_one()) multicast_box(weights, map, byte, output, expert, full, policy);
+          if (elect_one())
+            multicast_box(weights, map, byte - lead_bytes, output, expert, full, policy);
         }
         shared_stages.advance();
       }

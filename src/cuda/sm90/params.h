@@ -128,6 +128,10 @@ struct Operand {
   CUtensorMap map;  ///< [experts, rows, cols].
   core::Matrix matrix;
   core::Divisor steps;
+  /// The rows and columns of zeros that come before the matrix, so that tiles and steps start where
+  /// a shard's scale blocks do. Params::layer counts them in its sizes.
+  int lead_rows;
+  int lead_cols;
   bool channel_scales;  ///< One for each row; they apply after the whole sum.
   bool output_terms;    ///< Whether its outputs have scales or biases of their own.
 };

@@ -14,6 +14,24 @@ Arithmetic arithmetic_of(const core::Layer& layer, Precision precision) {
   return {layer.down.format, precision == Precision::a8};
 }
 
+/// Only the result's sizes, and the edges of its scale blocks, mean anything.
+core::Matrix with_lead(core::Matrix matrix, int rows, int cols) {
+  matrix.rows += rows;
+  matrix.cols += cols;
+  matrix.scales.first_row -= rows * matrix.scales.row_step;
+  matrix.scales.first_col -= cols;
+  return matrix;
+}
+
+/// The layer as the kernels tile it: see Operand::lead_rows.
+core::Layer as_tiled(core::Layer layer, Precision precision) {
+  const int lead = precision == Precision::a8 ? layer.h_lead() : 0;
+  layer.gate = with_lead(layer.gate, lead, 0);
+  layer.up = with_lead(layer.up, lead, 0);
+  layer.down = with_lead(layer.down, 0, lead);
+  return layer;
+}
+
 Buffers carve(core::Arena& arena, const core::Layer& layer, Arithmetic arithmetic, int tokens,
               int top_k, const Choices& choices) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
@@ -55,10 +73,16 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, Arithmetic arithmeti
   return buffers;
 }
 
-Operand make_operand(const core::Matrix& matrix, Arithmetic arithmetic, int experts, bool stream) {
-  const bool channel_scales = arithmetic.a8 && has_channel_scales(matrix);
-  return {weight_map(matrix, arithmetic, experts, stream), matrix,
-          core::ceil_div(matrix.cols, arithmetic.step_cols()), channel_scales,
+Operand make_operand(const core::Matrix& matrix, Arithmetic arithmetic, int experts, bool stream,
+                     int lead_rows, int lead_cols) {
+  const bool channel_scales =
+      arithmetic.a8 && has_channel_scales(with_lead(matrix, lead_rows, lead_cols));
+  return {weight_map(matrix, arithmetic, experts, stream),
+          matrix,
+          core::ceil_div(matrix.cols + lead_cols, arithmetic.step_cols()),
+          lead_rows,
+          lead_cols,
+          channel_scales,
           channel_scales || matrix.bias};
 }
 
@@ -101,7 +125,8 @@ const char* a16_obstacle(const core::Matrix& matrix, Arithmetic arithmetic, int 
 
 }  // namespace
 
-const char* obstacle(const core::Layer& layer, Precision precision) {
+const char* obstacle(const core::Layer& given, Precision precision) {
+  const core::Layer layer = as_tiled(given, precision);
   const Arithmetic arithmetic = arithmetic_of(layer, precision);
   if (!layer.has_only(arithmetic.format)) return "wgmma needs all the weights in one format";
   if (arithmetic.format == Format::fp32) return "tensor cores keep too few bits for FP32 weights";
@@ -121,7 +146,8 @@ const char* obstacle(const core::Layer& layer, Precision precision) {
   return nullptr;
 }
 
-int max_chunk_tokens(const core::Layer& layer, Precision precision, int top_k) {
+int max_chunk_tokens(const core::Layer& given, Precision precision, int top_k) {
+  const core::Layer layer = as_tiled(given, precision);
   const Arithmetic arithmetic = arithmetic_of(layer, precision);
   const std::int64_t step_bytes = std::int64_t{kStepCols} * arithmetic.activation_bytes();
   const std::int64_t scale_bytes = arithmetic.a8 ? sizeof(float) : 0;
@@ -135,27 +161,31 @@ int max_chunk_tokens(const core::Layer& layer, Precision precision, int top_k) {
 
 std::size_t workspace_bytes(const core::Layer& layer, Precision precision, int tokens, int top_k) {
   core::Arena arena;
-  carve(arena, layer, arithmetic_of(layer, precision), tokens, top_k, {});
+  carve(arena, as_tiled(layer, precision), arithmetic_of(layer, precision), tokens, top_k, {});
   return arena.used_bytes();
 }
 
-void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
+void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
          const core::Choice& choice, std::byte* workspace) {
+  const core::Layer layer = as_tiled(given, choice.precision);
   core::Arena arena(workspace);
   const Arithmetic arithmetic = arithmetic_of(layer, choice.precision);
   const Choices choices = choose(layer, batch.slots(), choice.tuning);
   const Buffers buffers = carve(arena, layer, arithmetic, batch.tokens, batch.top_k, choices);
   const int terms = batch.slots() / batch.out_rows();
   const Schedule schedule = make_schedule(layer, batch.slots(), terms, choices);
-  const auto operand = [&](const core::Matrix& matrix) {
-    return make_operand(matrix, arithmetic, layer.experts(), !choices.pair_blocks);
+  const int lead = layer.intermediate() - given.intermediate();
+  const auto operand = [&](const core::Matrix& matrix, int lead_rows, int lead_cols) {
+    return make_operand(matrix, arithmetic, layer.experts(), !choices.pair_blocks, lead_rows,
+                        lead_cols);
   };
-  GemmParams params{{layer, batch, buffers, arithmetic},
-                    schedule,
-                    make_units(schedule, terms),
-                    {operand(layer.gate), operand(layer.up), operand(layer.down)},
-                    buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},
-                    row_map(buffers.h, batch.slots())};
+  GemmParams params{
+      {layer, batch, buffers, arithmetic},
+      schedule,
+      make_units(schedule, terms),
+      {operand(given.gate, lead, 0), operand(given.up, lead, 0), operand(given.down, 0, lead)},
+      buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},
+      row_map(buffers.h, batch.slots())};
   const core::Rows& x = batch.x;
   const bool ready = !buffers.x_is_sorted && is_ready(x, arithmetic, layer.hidden());
   if (ready) {

@@ -127,8 +127,8 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
   const Operand& operand = half_operand(params, item.phase, run / 2);
   const core::Matrix& matrix = operand.matrix;
   const core::Scales& scales = matrix.scales;
-  const int first_row =
-      half_row(is_paired(params, item.phase), item.first_output, run / 2) + run % 2 * kScaleRows;
+  const int first_row = half_row(is_paired(params, item.phase), item.first_output, run / 2) +
+                        run % 2 * kScaleRows - operand.lead_rows;
   const int total = item.output_tiles * item.steps;
 
   constexpr int kInFlight = 4;
@@ -142,7 +142,8 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
       const int row = min(first_row + operand.steps.quotient(step) * kTileOutputs, matrix.rows - 1);
       bits[i] = core::load_scale_bits(
           scales.data, scales.dtype,
-          scales.index(item.expert, row, operand.steps.remainder(step) * kStepCols));
+          scales.index(item.expert, max(row, 0),
+                       max(operand.steps.remainder(step) * kStepCols - operand.lead_cols, 0)));
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -175,7 +176,7 @@ __device__ __forceinline__ void prefetch_weight_scales(const GemmParams& params,
   }
 }
 
-/// Past the matrix's last row both terms are zero, which makes those activations zero.
+/// Outside the matrix both terms are zero, which makes those activations zero.
 __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item& item) {
   constexpr int kLaneOutputs = kHalfOutputs / kWarp;
 #pragma unroll 1
@@ -186,12 +187,13 @@ __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item
     const core::Matrix& matrix = operand.matrix;
     const core::Scales& scales = matrix.scales;
     const int first_row =
-        half_row(is_paired(params, item.phase), item.first_output + tile * kTileOutputs, half);
+        half_row(is_paired(params, item.phase), item.first_output + tile * kTileOutputs, half) -
+        operand.lead_rows;
     std::uint32_t scale_bits[kLaneOutputs] = {};
     std::uint32_t bias_bits[kLaneOutputs] = {};
 #pragma unroll
     for (int i = 0; i < kLaneOutputs; ++i) {
-      const int row = min(first_row + i * kWarp + lane_index(), matrix.rows - 1);
+      const int row = min(max(first_row + i * kWarp + lane_index(), 0), matrix.rows - 1);
       if (operand.channel_scales) {
         scale_bits[i] =
             core::load_scale_bits(scales.data, scales.dtype, scales.row_index(item.expert, row));
@@ -206,7 +208,7 @@ __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item
       const float scale =
           operand.channel_scales ? core::scale_from_bits(scale_bits[i], scales.dtype) : 1.0F;
       item.output_terms(tile)[half * kHalfOutputs + output] =
-          first_row + output < matrix.rows
+          static_cast<unsigned>(first_row + output) < matrix.rows
               ? make_float2(scale, core::scale_from_bits(bias_bits[i], matrix.bias.dtype))
               : make_float2(0, 0);
     }
