@@ -270,7 +270,11 @@ void define(nb::module_& module) {
     const Tensor buffer = torch().view(tensor, "read_probe", "buffer");
     on_device(buffer.device, [&](const Context& context) { read_probe(buffer, context); });
   });
-  module.def("cpu_arithmetic_probe", [] { return on_device({}, cpu_arithmetic_probe); });
+  module.def("cpu_arithmetic_probe", [](int format, int precision) {
+    return on_device({}, [&](const Context& context) {
+      return cpu_arithmetic_probe(static_cast<Format>(format), static_cast<Precision>(precision), context);
+    });
+  });
 }
 
 }  // namespace

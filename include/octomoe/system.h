@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "octomoe/experts.h"
 #include "octomoe/export.h"
 #include "octomoe/tensor.h"
 
@@ -21,7 +22,7 @@ OCTOMOE_API std::string cpu_isa();
 OCTOMOE_API void read_probe(const Tensor& buffer, const Context& context = {});
 
 /// Runs independent multiply-adds in registers for some milliseconds, with the instructions that
-/// the CPU kernels use for many rows, and returns how many floating-point operations that was.
-OCTOMOE_API double cpu_arithmetic_probe(const Context& context = {});
+/// the CPU kernels use for such a layer, and returns how many operations that was.
+OCTOMOE_API double cpu_arithmetic_probe(Format format, Precision precision, const Context& context = {});
 
 }  // namespace octomoe

@@ -14,8 +14,8 @@ class CpuBackend final : public core::Backend {
   [[nodiscard]] core::Choice plan(const core::Layer& layer, int /*tokens*/, int top_k,
                                   const Tuning& /*tuning*/) const override {
     const bool a8 = layer.precision == Precision::a8;
-    return {.kernel = best_kernels().name,
-            .reason = "the widest instructions that this CPU has and OCTOMOE_CPU_ISA allows",
+    return {.kernel = best_level().engine_for(layer).name,
+            .reason = "the fastest for these weights that this CPU has and OCTOMOE_CPU_ISA allows",
             .precision = a8 ? Precision::a8 : Precision::a16,
             .chunk_tokens = max_chunk_tokens(layer, top_k),
             .variant = 0};
@@ -28,7 +28,7 @@ class CpuBackend final : public core::Backend {
 
   void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& /*choice*/,
            std::byte* workspace, const Context& context) const override {
-    run_layer(best_kernels(), layer, batch, workspace, core::thread_count(context));
+    run_layer(best_level().engine_for(layer), layer, batch, workspace, core::thread_count(context));
   }
 
   void route(const core::Routing& routing, Device /*device*/,
@@ -59,11 +59,11 @@ class CpuBackend final : public core::Backend {
   void read_probe(const std::byte* data, std::size_t bytes, Device /*device*/,
                   const Context& context) const override {
     constexpr std::size_t kPieceBytes = std::size_t{256} << 10U;
-    const Kernels& kernels = best_kernels();
+    const Level& level = best_level();
 #pragma omp parallel for num_threads(core::thread_count(context)) schedule(dynamic)
     for (std::size_t first = 0; first < bytes; first += kPieceBytes) {
       [[maybe_unused]] const volatile auto seen =
-          kernels.read(data + first, std::min(kPieceBytes, bytes - first));
+          level.read(data + first, std::min(kPieceBytes, bytes - first));
     }
   }
 };
@@ -75,13 +75,13 @@ const core::Backend& backend() {
   return instance;
 }
 
-const char* isa_name() { return best_kernels().isa; }
+const char* isa_name() { return best_level().name; }
 
-double arithmetic_probe(const Context& context) {
-  const Kernels& kernels = best_kernels();
+double arithmetic_probe(Format format, Precision precision, const Context& context) {
+  const Engine& engine = best_level().engine_for(format, precision);
   double operations = 0;
 #pragma omp parallel num_threads(core::thread_count(context)) reduction(+ : operations)
-  operations += kernels.spin();
+  operations += engine.spin();
   return operations;
 }
 

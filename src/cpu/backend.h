@@ -12,6 +12,6 @@ const core::Backend& backend();
 const char* isa_name();
 
 /// See octomoe::cpu_arithmetic_probe.
-double arithmetic_probe(const Context& context);
+double arithmetic_probe(Format format, Precision precision, const Context& context);
 
 }  // namespace octomoe::cpu

@@ -7,45 +7,92 @@
 
 #include "core/checks/argument.h"
 
+#ifdef __x86_64__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+#include <map>  // KNOB
+#include <mutex>  // KNOB
+extern "C" int* octomoe_knob(const char* name) { static std::map<std::string, int> all; static std::mutex m; std::lock_guard l(m); const char* t = std::getenv((std::string("K_") + name).c_str()); return &all.try_emplace(name, t ? std::atoi(t) : -1).first->second; }  // KNOB
+
 namespace octomoe::cpu {
 namespace {
 
-struct Level {
-  std::string_view name;
-  const Kernels* kernels;  ///< Null when this CPU, or the library, lacks them.
-};
+using Levels = std::array<Level, 5>;
 
-std::array<Level, 4> detect_levels() {
-  std::array<Level, 4> levels = {
-      {{"portable", &kPortable}, {"avx2", nullptr}, {"avx512", nullptr}, {"amx", nullptr}}};
+Levels detect_levels() {
+  Levels levels = {{{"portable", read_portable, &kPortable, &kPortable},
+                    {"avx2"},
+                    {"avx512f"},
+                    {"avx512"},
+                    {"amx"}}};
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-      __builtin_cpu_supports("f16c")) {
-    levels[1].kernels = &kAvx2;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+      !__builtin_cpu_supports("f16c")) {
+    return levels;
   }
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    levels[2].kernels = &kAvx512;
+  levels[1] = {"avx2", read_avx2, &kAvx2, &kAvx2};
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl")) {
+    return levels;
+  }
+  levels[2] = {"avx512f", read_avx512, &kAvx512, &kAvx512};
+  levels[3] = {"avx512", read_avx512, &kAvx512, &kAvx512};
+  if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi")) return levels;
+  // Intel's BF16 dot product has half the rate of its FP32 multiply-add, and AMD's has twice.
+  if (knob("INTEL_BF16", 0) || !__builtin_cpu_is("intel")) levels[3].fastest = &kAvx512Bf16;
+  if (__builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8")) {
+    levels[4] = {"amx", read_avx512, &kAvx512, &kAmxBf16, &kAmxInt8};
   }
 #endif
   return levels;
 }
 
+/// Linux faults on a process's first use of tiles unless it has asked for them, and may refuse.
+bool may_use_tiles() {
+#ifdef __x86_64__
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  static const bool kGranted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return kGranted;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
-const Kernels& best_kernels() {
-  static const std::array kLevels = detect_levels();
+const Engine& Level::engine_for(Format format, Precision precision) const {
+  if (format == Format::fp32) return *fp32;
+  return format == Format::int8 && precision == Precision::a8 && int8 != nullptr ? *int8 : *fastest;
+}
+
+const Engine& Level::engine_for(const core::Layer& layer) const {
+  const std::array matrices = {&layer.gate, &layer.up, &layer.down};
+  const auto is_fp32 = [](const core::Matrix* matrix) { return matrix->format == Format::fp32; };
+  const auto sums_in_integers = [](const core::Matrix* matrix) {
+    return matrix->scales.constant_over_cols(core::kActivationBlock);
+  };
+  if (std::ranges::any_of(matrices, is_fp32)) return *fp32;
+  if (!std::ranges::all_of(matrices, sums_in_integers) || layer.h_lead() != 0) return *fastest;
+  return engine_for(layer.down.format, layer.precision);
+}
+
+const Level& best_level() {
+  static const Levels kLevels = detect_levels();
   std::size_t level = kLevels.size() - 1;
   const char* cap = std::getenv("OCTOMOE_CPU_ISA");  // NOLINT(concurrency-mt-unsafe): only read.
   if (cap != nullptr && *cap != '\0') {
-    level = std::ranges::find(kLevels, cap, &Level::name) - kLevels.begin();
+    level = std::ranges::find(kLevels, std::string_view(cap), &Level::name) - kLevels.begin();
     if (level == kLevels.size()) {
       throw ValueError(core::join("OCTOMOE_CPU_ISA is \"", cap,
-                                  "\", but must be portable, avx2, avx512 or amx."));
+                                  "\", but must be portable, avx2, avx512f, avx512 or amx."));
     }
   }
-  while (kLevels[level].kernels == nullptr) --level;
-  return *kLevels[level].kernels;
+  if (kLevels[level].int8 != nullptr && !may_use_tiles()) --level;
+  while (kLevels[level].fp32 == nullptr) --level;
+  return kLevels[level];
 }
 
 }  // namespace octomoe::cpu

@@ -1,49 +1,39 @@
-// The kernels of one instruction set, and choosing among them at run time.
-// Kernels take pointers and sizes, and leave memory and threads to the caller.
+// The engines of each instruction set, and choosing among them at run time.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "core/layer.h"
+#include "cpu/engine.h"
 
 namespace octomoe::cpu {
 
-inline constexpr int kMaxTileRows = 64;
-inline constexpr int kMaxTileInputs = 96;
+extern const Engine kPortable;
+extern const Engine kAvx2;
+extern const Engine kAvx512;
+extern const Engine kAvx512Bf16;
+extern const Engine kAmxBf16;
+extern const Engine kAmxInt8;
 
-/// Input rows are followed by this many zeros, so that a vector may be read at any column.
-inline constexpr int kInputPadding = 16;
+/// Reads the bytes, a multiple of 16, and returns something that depends on all of them.
+using Read = std::uint32_t(const std::byte* data, std::size_t bytes);
+Read read_portable;
+Read read_avx2;
+Read read_avx512;
 
-using TileSums = float[kMaxTileInputs][kMaxTileRows];
+struct Level {
+  const char* name;  ///< In OCTOMOE_CPU_ISA.
+  Read* read = nullptr;
+  const Engine* fp32 = nullptr;  ///< Null when this CPU lacks the level.
+  const Engine* fastest = nullptr;
+  const Engine* int8 = nullptr;  ///< For INT8 weights and activations, if there is one.
 
-/// sums[i][r] = the dot product of inputs[i] with row `first_row` + r of one expert's matrix.
-struct Tile {
-  const core::Matrix* matrix;
-  int expert;
-  int first_row;
-  int rows;
-  const float* const* inputs;
-  int input_count;
-  const std::uint8_t* upcoming;  ///< The first row of the thread's next tile, to prefetch.
-  bool batch_invariant;          ///< Whether a sum's bits must not depend on the number of inputs.
+  [[nodiscard]] const Engine& engine_for(Format format, Precision precision) const;
+  [[nodiscard]] const Engine& engine_for(const core::Layer& layer) const;
 };
-
-struct Kernels {
-  const char* isa;
-  const char* name;  ///< What `explain` reports.
-  void (*multiply)(const Tile& tile, TileSums& sums);
-  /// Reads the bytes, a multiple of 16, and returns something that depends on all of them.
-  std::uint32_t (*read)(const std::byte* data, std::size_t bytes);
-  /// Spins on independent multiply-adds, and returns how many operations that was.
-  double (*spin)();
-};
-
-extern const Kernels kPortable;
-extern const Kernels kAvx2;
-extern const Kernels kAvx512;
 
 /// The best that this CPU has, capped by OCTOMOE_CPU_ISA.
-const Kernels& best_kernels();
+const Level& best_level();
 
 }  // namespace octomoe::cpu

@@ -1,283 +1,256 @@
-// The layer on the CPU, in one parallel region.
+// The layer on the CPU, in one parallel region with no barrier.
 //
-// The slots are sorted by expert and cut into groups. A gate/up task is some features of one group,
-// activated before they are stored. A down task is a slice of `hidden` for all the groups, added in
-// their order. No sum crosses tasks, so the bits do not depend on the number of threads.
+// Threads claim tokens to stage, then gate/up tasks, then down tasks. A gate/up task is some features
+// of one group, activated before they are stored. A down task is a slice of `hidden` for all the
+// groups, added in their order, and waits for each group only when it gets there. No sum crosses
+// tasks, so the bits do not depend on how the work is cut, or on the number of threads.
 #include <algorithm>
-#include <atomic>
-#include <cmath>
+#include <memory>
+#include <optional>
 #include <utility>
 
 #include "core/arena.h"
-#include "core/backend.h"
+#include "cpu/groups.h"
 #include "cpu/steps.h"
+#include "cpu/tasks.h"
 
 namespace octomoe::cpu {
 namespace {
 
 /// A chunk's activations take at most this much of the workspace.
-constexpr std::int64_t kChunkBytes = std::int64_t{1} << 29U;
+constexpr std::int64_t kChunkBytes = std::int64_t{1} << 30U;
 
-/// Some sorted rows of one expert: the inputs of one tile.
-struct Group {
-  int expert;
-  int first_row;
+/// Enough to be bound by arithmetic. More would only push a down task's totals further out of L2.
+constexpr int kChunkSlots = 1 << 15;
+
+/// With room for a row's zeros, and for a vector read from its end.
+int row_words(int cols, int block_words = core::kActivationBlock) {
+  const int blocks = core::ceil_div(cols, core::kActivationBlock);
+  return core::round_up(blocks * block_words, kLineWords) + kLineWords;
+}
+
+struct Buffers {
+  Groups groups;
+  Word* x;  ///< By token.
+  Word* h;  ///< By group.
+  float* totals;
+
+  /// The sizes are those of FP32, which is the largest.
+  Buffers(core::Arena& arena, const core::Layer& layer, std::int64_t tokens, int top_k)
+      : groups(arena, layer.experts(), tokens * top_k),
+        x(arena.take<Word>(tokens * row_words(layer.hidden()))),
+        h(arena.take<Word>(tokens * top_k * row_words(layer.intermediate()))),
+        totals(arena.take<float>(tokens * row_words(layer.hidden()))) {}
+};
+
+/// Rows [first, first + rows) of gate and up for one group, or of down for all.
+struct Task {
+  bool is_down;
+  int group;
+  int first;
   int rows;
 };
 
-std::int64_t padded(int cols) { return core::round_up(cols, kMaxTileRows) + kInputPadding; }
+/// What the threads share.
+// NOLINTBEGIN(*-avoid-const-or-ref-data-members): views that last for one call.
+struct Chunk {
+  const Engine& engine;
+  const core::Layer& layer;
+  const core::Batch& batch;
+  int threads;
+  Buffers buffers;
+  int live_tokens = batch.live();
+  const Groups& groups = sorted_groups();
+  int x_words = row_words(layer.hidden(), engine.block_words);
+  int h_words = row_words(layer.intermediate(), engine.block_words);
 
-struct Buffers {
-  std::int64_t x_stride;
-  std::int64_t h_stride;
-  int* next_row;  ///< For each expert, while sorting.
-  int* slot_expert;
-  int* row_slot;
-  Group* groups;
-  float* x;  ///< By token. After gate/up it holds down's sums instead, slice by slice.
-  float* h;  ///< By sorted row.
+  // With a8, a unit of gate/up is a block of h, which shares one scale.
+  bool a8 = layer.precision == Precision::a8;
+  int tile_features = kMaxTileRows / (layer.activation.gated ? 2 : 1);
+  int unit_features = a8 ? core::kActivationBlock : tile_features * kBlockRows / kMaxTileRows;
+  int lead = a8 ? layer.h_lead() : 0;
+  int group_units = core::ceil_div(lead + layer.intermediate(), unit_features);
 
-  Buffers(core::Arena& arena, const core::Layer& layer, int tokens, int top_k)
-      : x_stride(padded(layer.hidden())),
-        h_stride(padded(layer.intermediate())),
-        next_row(arena.take<int>(layer.experts())),
-        slot_expert(arena.take<int>(std::int64_t{tokens} * top_k)),
-        row_slot(arena.take<int>(std::int64_t{tokens} * top_k)),
-        groups(arena.take<Group>(tokens * top_k / kMaxTileInputs + layer.experts())),
-        x(arena.take<float>(tokens * x_stride)),
-        h(arena.take<float>(tokens * h_stride * top_k)) {}
+  Units token_units{{live_tokens, live_tokens, 1, 16, threads}};
+  Units gate_up_units{
+      {groups.count() * group_units, group_units, 1, std::max(1, knob("FEATURES", tile_features) / unit_features), threads}};
+  Units down_units{plan_down()};
+  alignas(kLineBytes) int staged = 0;
+  // NOLINTEND(*-avoid-const-or-ref-data-members)
+
+  const Groups& sorted_groups() {
+    buffers.groups.sort(layer, batch, live_tokens);
+    return buffers.groups;
+  }
+
+  /// Every down task reads all of h. With many rows that costs more than the weights, so tasks are
+  /// as wide as L2 allows their totals to be, and of a number that the threads share evenly.
+  [[nodiscard]] Units::Plan plan_down() const {
+    constexpr int kMost = kMaxTileRows / kBlockRows;
+    const int units = core::ceil_div(layer.hidden(), kBlockRows);
+    if (groups.rows() <= knob("GUIDED_ROWS", 2) * groups.count()) return {units, units, 1, kMost, threads};
+    const int fitting = knob("TOTALS", 1 << 18) / (batch.tokens * kBlockRows);
+    const int rounds = core::ceil_div(units, threads * std::clamp(fitting, 4, kMost));
+    const int each = core::ceil_div(units, threads * rounds);
+    return {units, units, each, each, threads};
+  }
+
+  std::optional<Task> claim() {
+    if (const auto [unit, count] = gate_up_units.claim(); count > 0) {
+      const int start = unit % group_units * unit_features - lead;
+      const int first = std::max(start, 0);
+      const int end = std::min(start + count * unit_features, layer.intermediate());
+      return Task{false, unit / group_units, first, end - first};
+    }
+    const auto [unit, count] = down_units.claim();
+    if (count == 0) return std::nullopt;
+    const int first = unit * kBlockRows;
+    return Task{true, 0, first, std::min(count * kBlockRows, layer.hidden() - first)};
+  }
+
+  [[nodiscard]] Tile tile(const Task& task) const {
+    const int expert = groups[task.group].expert;
+    if (task.is_down) return {&layer.down, nullptr, expert, task.first, task.rows};
+    return {&layer.gate, layer.activation.gated ? &layer.up : nullptr, expert, task.first, task.rows};
+  }
+
+  [[nodiscard]] Word* x_row(int token) const { return buffers.x + std::int64_t{token} * x_words; }
+
+  [[nodiscard]] Inputs h_of(const Group& group) const {
+    return {buffers.h + std::int64_t{group.first_row} * h_words, h_words, group.rows,
+            layer.batch_invariant || group.rows > (engine.block_words == 33 ? 0 : knob("DOTTED", engine.most_dotted))};
+  }
 };
 
-/// Rounds each activation block to what the weights' format can hold, for precision a8.
-/// The first block lacks `lead` columns.
-void round_to(Format format, float* row, int cols, int lead = 0) {
-  for (int start = -lead; start < cols; start += core::kActivationBlock) {
-    const int begin = std::max(start, 0);
-    const int end = std::min(start + core::kActivationBlock, cols);
-    float largest = 0;
-    for (int col = begin; col < end; ++col) largest = std::max(largest, std::fabs(row[col]));
-    const float scale = core::activation_scale(format, largest);
-    const float factor = core::fp8_inverse_scale(scale);
-    for (int col = begin; col < end; ++col) {
-      row[col] = core::round_activation(format, row[col] * factor) * scale;
-    }
-  }
-}
-
-/// Hands out tasks 0 to count - 1. A thread claims one ahead, so that it can prefetch for it.
-class Tasks {
+class Worker final : Upcoming {
  public:
-  template <class Run>
-  void share(int count, Run run) {
-    for (int task = claim(); task < count;) {
-      const int upcoming = claim();
-      run(task, upcoming < count ? upcoming : task);
-      task = upcoming;
-    }
-  }
+  Worker(Chunk& chunk, Scratch& scratch)
+      : chunk_(chunk),
+        engine_(chunk.engine),
+        batch_(chunk.batch),
+        groups_(chunk.groups),
+        scratch_(scratch) {}
 
- private:
-  int claim() { return next_.fetch_add(1, std::memory_order_relaxed); }
-
-  alignas(64) std::atomic<int> next_ = 0;
-};
-
-class Chunk {
- public:
-  Chunk(const Kernels& kernels, const core::Layer& layer, const core::Batch& batch,
-        core::Arena arena)
-      : kernels_(kernels),
-        layer_(layer),
-        batch_(batch),
-        buffers_(arena, layer, batch.tokens, batch.top_k),
-        live_tokens_(batch.live()) {
-    sort_slots();
-  }
-
-  /// Every thread of the region calls this.
   void run() {
-#pragma omp for schedule(static)
-    for (int token = 0; token < live_tokens_; ++token) stage_token(token);
-
-    const int features = tile_rows(layer_.gate);
-    const int tiles = core::ceil_div(layer_.intermediate(), features);
-    gate_up_tasks_.share(group_count_ * tiles, [&](int task, int upcoming) {
-      gate_up(
-          buffers_.groups[task / tiles], task % tiles * features, features,
-          layer_.gate.row(buffers_.groups[upcoming / tiles].expert, upcoming % tiles * features));
-    });
-#pragma omp barrier
-    if (layer_.precision == Precision::a8) {
-#pragma omp for schedule(static)
-      for (int row = 0; row < row_count_; ++row)
-        round_to(layer_.down.format, h_row(row), layer_.intermediate(), layer_.h_lead());
+    stage_tokens();
+    engine_.enter();
+    for (next_ = chunk_.claim(); next_;) {
+      task_ = *next_;
+      task_.is_down ? down() : gate_up();
     }
-
-    const int outputs = tile_rows(layer_.down);
-    down_tasks_.share(core::ceil_div(layer_.hidden(), outputs), [&](int task, int upcoming) {
-      down(task * outputs, outputs, upcoming * outputs);
-    });
+    engine_.leave();
   }
 
  private:
-  void sort_slots() {
-    std::fill_n(buffers_.next_row, layer_.experts(), 0);
-    for (int slot = 0; slot < batch_.slots(); ++slot) {
-      const int token = batch_.top_k.quotient(slot);
-      const std::int64_t id = batch_.ids.int_at(token, batch_.top_k.remainder(slot));
-      const int expert = token < live_tokens_ ? layer_.subset.local(id) : -1;
-      buffers_.slot_expert[slot] = expert;
-      if (expert >= 0) ++buffers_.next_row[expert];
+  /// Also claims the next task, unless the one in hand has more groups to go.
+  Tile tile() override {
+    if (task_.is_down && task_.group + 1 < groups_.count()) {
+      return chunk_.tile({true, task_.group + 1, task_.first, task_.rows});
     }
-    for (int expert = 0; expert < layer_.experts(); ++expert) {
-      int rows = std::exchange(buffers_.next_row[expert], row_count_);
-      for (int parts = core::ceil_div(rows, kMaxTileInputs); parts > 0; --parts) {
-        const int part = core::ceil_div(rows, parts);
-        buffers_.groups[group_count_++] = {expert, row_count_, part};
-        row_count_ += part;
-        rows -= part;
+    next_ = chunk_.claim();
+    return next_ && groups_.count() > 0 ? chunk_.tile(*next_) : Tile{};
+  }
+
+  void stage_tokens() {
+    while (true) {
+      const auto [first, count] = chunk_.token_units.claim();
+      if (count == 0) break;
+      for (int token = first; token < first + count; ++token) {
+        bool used = false;
+        for (int k = 0; k < batch_.top_k; ++k) used |= !groups_.skips(token * batch_.top_k + k);
+        if (used) engine_.stage(chunk_.layer, batch_.x.from_row(token), chunk_.x_row(token));
       }
+      add_finished(chunk_.staged, count);
     }
-    for (int slot = 0; slot < batch_.slots(); ++slot) {
-      const int expert = buffers_.slot_expert[slot];
-      if (expert >= 0) buffers_.row_slot[buffers_.next_row[expert]++] = slot;
+    await_finished(chunk_.staged, chunk_.live_tokens);
+  }
+
+  /// Fills in tokens_ and factors_.
+  void look_up_slots(const Group& group) {
+    for (int row = 0; row < group.rows; ++row) {
+      const int slot = groups_.slot(group, row);
+      tokens_[row] = batch_.top_k.quotient(slot);
+      factors_[row] = batch_.factors(tokens_[row], slot - tokens_[row] * batch_.top_k);
     }
   }
 
-  /// Small tiles share a stream of weights evenly; large ones use each input more often.
-  [[nodiscard]] int tile_rows(const core::Matrix& matrix) const {
-    if (row_count_ > 4 * group_count_) return kMaxTileRows;
-    return matrix.cols < 512 ? 32 : 16;
+  void gate_up() {
+    Group& group = groups_[task_.group];
+    look_up_slots(group);
+    const Word* rows[kMaxTileInputs];
+    for (int row = 0; row < group.rows; ++row) rows[row] = chunk_.x_row(tokens_[row]);
+    const Inputs h = chunk_.h_of(group);
+    // One row is its own bundle.
+    Word* const alone = group.rows == 1 ? chunk_.x_row(tokens_[0]) : nullptr;
+    const Tile weights = chunk_.tile(task_);
+    engine_.multiply(weights, {alone, chunk_.x_words, h.count, h.in_lanes}, rows, *this, scratch_);
+    engine_.activate(chunk_.layer, weights, scratch_.sums, factors_, h);
+    add_finished(group.finished, task_.rows);
   }
 
-  [[nodiscard]] float* x_row(int token) const { return buffers_.x + token * buffers_.x_stride; }
-  [[nodiscard]] float* h_row(int row) const { return buffers_.h + row * buffers_.h_stride; }
+  void down() {
+    // No later task is wider than a thread's first, so that one's totals serve again while cached.
+    if (totals_ == nullptr) totals_ = chunk_.buffers.totals + std::int64_t{task_.first} * batch_.tokens;
+    const int width = core::round_up(task_.rows, kBlockRows);
+    std::fill_n(totals_, (batch_.combine ? batch_.tokens : 1) * width, 0.0F);
+    if (groups_.count() == 0) tile();
+    for (; task_.group < groups_.count(); ++task_.group) add_group(width);
 
-  [[nodiscard]] core::SlotFactors factors(int slot) const {
-    return batch_.factors(batch_.top_k.quotient(slot), batch_.top_k.remainder(slot));
-  }
-
-  void stage_token(int token) const {
-    const core::Rows x = batch_.x.from_row(token);
-    const int hidden = layer_.hidden();
-    const void* source = x.values.data;
-    const DType dtype = x.values.dtype;
-    float* row = x_row(token);
-    for (int col = 0; col < hidden; ++col) row[col] = core::load_float(source, dtype, col);
-    std::fill_n(row + hidden, kInputPadding, 0.0F);
-    if (x.scales) {
-      for (int col = 0; col < hidden; ++col)
-        row[col] *= x.scales.at(0, col / core::kActivationBlock);
-    }
-    if (layer_.rounds(x.values.dtype)) round_to(layer_.down.format, row, hidden);
-  }
-
-  void gate_up(const Group& group, int first, int width, const std::uint8_t* upcoming) const {
-    const int count = std::min(width, layer_.intermediate() - first);
-    const int* slots = buffers_.row_slot + group.first_row;
-    const float* inputs[kMaxTileInputs];
-    for (int i = 0; i < group.rows; ++i) inputs[i] = x_row(batch_.top_k.quotient(slots[i]));
-
-    const core::ExpertActivation activation = layer_.activation.of(group.expert);
-    TileSums gate;
-    TileSums up;
-    kernels_.multiply(
-        {&layer_.gate, group.expert, first, count, inputs, group.rows,
-         activation.gated ? layer_.up.row(group.expert, first) : upcoming, layer_.batch_invariant},
-        gate);
-    if (activation.gated) {
-      kernels_.multiply({&layer_.up, group.expert, first, count, inputs, group.rows, upcoming,
-                         layer_.batch_invariant},
-                        up);
-    }
-
-    for (int i = 0; i < group.rows; ++i) {
-      const core::SlotFactors weight = factors(slots[i]);
-      float* h = h_row(group.first_row + i) + first;
-      for (int r = 0; r < count; ++r) {
-        const auto input = [&](const core::Matrix& matrix, const TileSums& sums) {
-          return weight.preactivation(sums[i][r], matrix.bias_at(group.expert, first + r));
-        };
-        h[r] = activation(input(layer_.gate, gate), activation.gated ? input(layer_.up, up) : 0.0F);
-      }
-      if (first + count == layer_.intermediate()) std::fill_n(h + count, kInputPadding, 0.0F);
-    }
-  }
-
-  void down(int first, int width, int upcoming_first) const {
-    const core::Matrix& matrix = layer_.down;
-    const int count = std::min(width, layer_.hidden() - first);
-    float* totals = buffers_.x + std::int64_t{first} * batch_.tokens;  // [tokens, width]
-    std::fill_n(totals, batch_.tokens * width, 0.0F);
-
-    for (int index = 0; index < group_count_; ++index) {
-      const Group& group = buffers_.groups[index];
-      const float* inputs[kMaxTileInputs];
-      for (int i = 0; i < group.rows; ++i) inputs[i] = h_row(group.first_row + i);
-      const bool last = index + 1 == group_count_;
-      TileSums sums;
-      kernels_.multiply(
-          {&matrix, group.expert, first, count, inputs, group.rows,
-           matrix.row(buffers_.groups[last ? 0 : index + 1].expert, last ? upcoming_first : first),
-           layer_.batch_invariant},
-          sums);
-      float bias[kMaxTileRows];
-      for (int r = 0; r < count; ++r) bias[r] = matrix.bias_at(group.expert, first + r);
-
-      for (int i = 0; i < group.rows; ++i) {
-        const int slot = buffers_.row_slot[group.first_row + i];
-        const float weight = factors(slot).output;
-        for (int r = 0; r < count; ++r) sums[i][r] = (sums[i][r] + bias[r]) * weight;
-        if (batch_.combine) {
-          float* total = totals + std::int64_t{batch_.top_k.quotient(slot)} * width;
-          for (int r = 0; r < count; ++r) total[r] += sums[i][r];
-        } else {
-          store(slot, first, count, sums[i], false);
-        }
-      }
-    }
-
-    if (batch_.combine) {
-      for (int token = 0; token < batch_.tokens; ++token) {
-        if (batch_.leaves_skipped && buffers_.slot_expert[token] < 0) continue;
-        store(token, first, count, totals + std::int64_t{token} * width,
-              batch_.add && token < live_tokens_);
+    if (!batch_.combine) {
+      for (int slot = 0; slot < batch_.slots(); ++slot) {
+        if (groups_.skips(slot)) store(slot, totals_, false);  // Still zeros.
       }
       return;
     }
-    for (int slot = 0; slot < batch_.slots(); ++slot) {
-      if (buffers_.slot_expert[slot] < 0) store(slot, first, count, totals, false);  // Still zeros.
+    for (int token = 0; token < batch_.tokens; ++token) {
+      if (batch_.leaves_skipped && groups_.skips(token)) continue;
+      store(token, totals_ + std::int64_t{token} * width, batch_.add && token < chunk_.live_tokens);
     }
   }
 
-  void store(int row, int first, int count, const float* sums, bool with_add) const {
-    void* out = batch_.out.address(row, first);
-    const DType dtype = batch_.out.dtype;
-    for (int r = 0; r < count; ++r) {
-      const float base = with_add ? batch_.add.at(row, first + r) : 0.0F;
-      core::store_float(out, dtype, r, base + sums[r] * batch_.scale);
+  void add_group(int width) {
+    Group& group = groups_[task_.group];
+    look_up_slots(group);
+    const Inputs h = chunk_.h_of(group);
+    const Word* rows[kMaxTileInputs];
+    float* totals[kMaxTileInputs];
+    for (int row = 0; row < group.rows; ++row) {
+      rows[row] = h.data + std::int64_t{row} * h.row_words;
+      totals[row] = totals_ + std::int64_t{tokens_[row]} * width;
+    }
+    await_finished(group.finished, chunk_.layer.intermediate());
+    const Tile weights = chunk_.tile(task_);
+    engine_.multiply(weights, h, rows, *this, scratch_);
+    engine_.weigh(weights, scratch_.sums, group.rows, factors_, batch_.combine ? totals : nullptr);
+    for (int row = 0; !batch_.combine && row < group.rows; ++row) {
+      store(groups_.slot(group, row), scratch_.sums + row * kSumStride, false);
     }
   }
 
-  Tasks gate_up_tasks_;
-  Tasks down_tasks_;
+  void store(int row, const float* sums, bool with_add) const {
+    engine_.store(batch_, row, task_.first, task_.rows, sums, with_add);
+  }
+
   // NOLINTBEGIN(*-avoid-const-or-ref-data-members): views that last for one call.
-  const Kernels& kernels_;
-  const core::Layer& layer_;
+  Chunk& chunk_;
+  const Engine& engine_;
   const core::Batch& batch_;
+  const Groups& groups_;
+  Scratch& scratch_;
   // NOLINTEND(*-avoid-const-or-ref-data-members)
-  Buffers buffers_;
-  int live_tokens_;
-  int row_count_ = 0;
-  int group_count_ = 0;
+  Task task_{};
+  std::optional<Task> next_;
+  float* totals_ = nullptr;  ///< [tokens, the task's width].
+  int tokens_[kMaxTileInputs];
+  core::SlotFactors factors_[kMaxTileInputs];
 };
 
 }  // namespace
 
 int max_chunk_tokens(const core::Layer& layer, int top_k) {
-  const std::int64_t token_bytes =
-      (padded(layer.hidden()) + top_k * padded(layer.intermediate())) * 4;
-  return std::min(static_cast<int>(kChunkBytes / token_bytes), core::kMaxChunkSlots / top_k);
+  const std::int64_t token_words =
+      2 * row_words(layer.hidden()) + std::int64_t{top_k} * row_words(layer.intermediate());
+  return std::min(static_cast<int>(kChunkBytes / 4 / token_words), kChunkSlots / top_k);
 }
 
 std::size_t layer_workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
@@ -286,11 +259,15 @@ std::size_t layer_workspace_bytes(const core::Layer& layer, int tokens, int top_
   return arena.used_bytes();
 }
 
-void run_layer(const Kernels& kernels, const core::Layer& layer, const core::Batch& batch,
+void run_layer(const Engine& engine, const core::Layer& layer, const core::Batch& batch,
                std::byte* workspace, int threads) {
-  Chunk chunk(kernels, layer, batch, core::Arena(workspace));
+  core::Arena arena(workspace);
+  Chunk chunk{engine, layer, batch, threads, {arena, layer, batch.tokens, batch.top_k}};
 #pragma omp parallel num_threads(threads)
-  chunk.run();
+  {
+    Scratch scratch;  // On the stack, since the workspace's size cannot depend on the threads.
+    Worker(chunk, scratch).run();
+  }
 }
 
 }  // namespace octomoe::cpu

@@ -9,9 +9,13 @@ target_sources(octomoe PRIVATE
 
 # Only these files may use the wider instructions; isa.cpp decides at run time which are called.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(octomoe PRIVATE src/cpu/avx2/kernels.cpp src/cpu/avx512/kernels.cpp)
-  set_source_files_properties(src/cpu/avx2/kernels.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(src/cpu/avx512/kernels.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c")
+  function(octomoe_cpu_kernels file)
+    target_sources(octomoe PRIVATE src/cpu/${file})
+    set_source_files_properties(src/cpu/${file} PROPERTIES COMPILE_OPTIONS "-mfma;-mf16c;${ARGN}")
+  endfunction()
+  set(octomoe_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  octomoe_cpu_kernels(avx2/kernels.cpp -mavx2)
+  octomoe_cpu_kernels(avx512/kernels.cpp ${octomoe_avx512})
+  octomoe_cpu_kernels(avx512/bf16.cpp ${octomoe_avx512} -mavx512bf16 -mavx512vbmi)
+  octomoe_cpu_kernels(amx/kernels.cpp ${octomoe_avx512} -mavx512bf16 -mavx512vbmi)
 endif()

@@ -8,13 +8,13 @@
 #include "core/quantization.h"
 #include "core/routing.h"
 #include "core/sorting.h"
-#include "cpu/isa.h"
+#include "cpu/engine.h"
 
 namespace octomoe::cpu {
 
 int max_chunk_tokens(const core::Layer& layer, int top_k);
 std::size_t layer_workspace_bytes(const core::Layer& layer, int tokens, int top_k);
-void run_layer(const Kernels& kernels, const core::Layer& layer, const core::Batch& batch,
+void run_layer(const Engine& engine, const core::Layer& layer, const core::Batch& batch,
                std::byte* workspace, int threads);
 
 void route(const core::Routing& routing, int threads);

@@ -2,41 +2,20 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdlib>
-#include <random>
 #include <string>
 #include <tuple>
 
 #include "guarded.h"
 #include "octomoe/octomoe.h"
+#include "random_weight.h"
 
 namespace octomoe::testing {
 namespace {
 
-constexpr int kExperts = 4;
 constexpr int kTopK = 2;
-
-void fill_gaussian(const Guarded<float>& tensor, float deviation, unsigned seed) {
-  std::mt19937 random(seed);
-  std::normal_distribution<float> normal(0, deviation);
-  std::ranges::generate(tensor.values(), [&] { return normal(random); });
-}
-
-struct RandomWeight {
-  Guarded<std::uint8_t> codes;
-  Guarded<float> scales;
-  Weight weight;
-
-  RandomWeight(int rows, int cols)
-      : codes(DType::fp8, {kExperts, rows, cols}),
-        scales(DType::fp32, {kExperts, (rows + 127) / 128, (cols + 127) / 128}),
-        weight{.data = codes.tensor(), .scale = scales.tensor(), .block = Extent{128, 128}} {
-    const Guarded<float> values(DType::fp32, {kExperts, rows, cols});
-    fill_gaussian(values, 1 / std::sqrt(static_cast<float>(cols)), rows);
-    quantize(values.tensor(), weight);
-  }
-};
 
 struct Case {
   RandomWeight gate_up;
@@ -50,10 +29,11 @@ struct Case {
   Guarded<float> out;
   Guarded<std::uint8_t> workspace;
 
-  Case(int tokens, int hidden, int intermediate)
-      : gate_up(2 * intermediate, hidden),
-        down(hidden, intermediate),
-        experts(gate_up.weight, down.weight),
+  Case(int tokens, int hidden, std::int64_t intermediate, const Storage& storage = kFp8,
+       Precision precision = Precision::a16)
+      : gate_up(storage, 2 * intermediate, hidden),
+        down(storage, hidden, intermediate),
+        experts(gate_up.weight(), down.weight(), {.precision = precision}),
         x(DType::fp32, {tokens, hidden}),
         logits(DType::fp32, {tokens, kExperts}),
         ids(DType::int32, {tokens, kTopK}),
@@ -67,11 +47,13 @@ struct Case {
     std::ranges::fill(out.values(), NAN);
     std::ranges::fill(workspace.values(), 0xFF);  // NaN in every float type.
   }
+
+  [[nodiscard]] int tokens() const { return static_cast<int>(x.tensor().shape[0]); }
 };
 
 using Sizes = std::tuple<int, int, int>;
 
-class EveryIsa : public ::testing::TestWithParam<std::tuple<std::string, Sizes>> {
+class EveryIsa : public ::testing::TestWithParam<std::tuple<std::string, Storage, Sizes>> {
  protected:
   // NOLINTBEGIN(concurrency-mt-unsafe): no other thread is running.
   void SetUp() override {
@@ -81,33 +63,108 @@ class EveryIsa : public ::testing::TestWithParam<std::tuple<std::string, Sizes>>
   }
   void TearDown() override { unsetenv("OCTOMOE_CPU_ISA"); }
   // NOLINTEND(concurrency-mt-unsafe)
+
+  static Case make_case(Precision precision = Precision::a16) {
+    const Storage& storage = std::get<1>(GetParam());
+    const auto [tokens, hidden, intermediate] = std::get<2>(GetParam());
+    const int odd = storage.bits == 4 ? 1 : 0;  // Nibbles come in pairs.
+    return {tokens, hidden + (hidden & odd), intermediate + (intermediate & odd), storage, precision};
+  }
 };
 
+/// The relative L2 error of some rows of the output.
+double error_of(const Case& c, const Guarded<double>& expected, int first_token, int tokens) {
+  double error = 0;
+  double norm = 0;
+  const int hidden = c.experts.hidden();
+  for (int index = first_token * hidden; index < (first_token + tokens) * hidden; ++index) {
+    error += std::pow(c.out.values()[index] - expected.values()[index], 2);
+    norm += std::pow(expected.values()[index], 2);
+  }
+  return std::sqrt(error / norm);
+}
+
+/// The kernels that are not named for BF16 compute in FP32.
+double tolerance(const Case& c) {
+  return c.experts.explain(1, kTopK).kernel.ends_with("bf16") ? 0.01 : 1e-5;
+}
+
 TEST_P(EveryIsa, MatchesTheReferenceInEveryRow) {
-  const auto [tokens, hidden, intermediate] = std::get<1>(GetParam());
-  const Case c(tokens, hidden, intermediate);
-  const Guarded<double> expected(DType::fp64, {tokens, hidden});
+  const Case c = make_case();
+  const Guarded<double> expected(DType::fp64, {c.tokens(), c.experts.hidden()});
   reference(c.experts, c.x.tensor(), c.ids.tensor(), c.weights.tensor(), expected.tensor());
 
   moe(c.x.tensor(), c.logits.tensor(), c.router, c.experts, c.out.tensor(), c.workspace.tensor());
 
-  for (int token = 0; token < tokens; ++token) {
-    double error = 0;
-    double norm = 0;
-    for (int index = token * hidden; index < (token + 1) * hidden; ++index) {
-      error += std::pow(c.out.values()[index] - expected.values()[index], 2);
-      norm += std::pow(expected.values()[index], 2);
-    }
-    // Everything on the CPU is FP32.
-    EXPECT_LT(std::sqrt(error / norm), 1e-5) << "token " << token;
+  for (int token = 0; token < c.tokens(); ++token) {
+    EXPECT_LT(error_of(c, expected, token, 1), tolerance(c)) << "token " << token;
   }
 }
 
+TEST_P(EveryIsa, GroupedClampsItsCountsAndLeavesOtherRows) {
+  const Case c = make_case();
+  const int last = c.tokens() - 1;
+  const Guarded<std::int32_t> starts(DType::int32, {kExperts});
+  const Guarded<std::int32_t> counts(DType::int32, {kExperts});
+  std::ranges::copy(std::array{0, last / 2 + 1, INT32_MAX, last}, starts.values().begin());
+  std::ranges::copy(std::array{last / 2, -5, 3, INT32_MAX}, counts.values().begin());
+  for (int slot = 0; slot < c.tokens() * kTopK; ++slot) {
+    c.ids.values()[slot] = slot % kTopK != 0 ? -1 : slot / kTopK == last ? 3 : 0;
+    c.weights.values()[slot] = 1;
+  }
+  const Guarded<double> expected(DType::fp64, {c.tokens(), c.experts.hidden()});
+  reference(c.experts, c.x.tensor(), c.ids.tensor(), c.weights.tensor(), expected.tensor());
+
+  c.experts.grouped(c.x.tensor(), starts.tensor(), counts.tensor(), c.out.tensor(),
+                    c.workspace.tensor());
+
+  for (int token = 0; token <= last; ++token) {
+    const double error = error_of(c, expected, token, 1);
+    const bool claimed = token < last / 2 || token == last;
+    EXPECT_TRUE(claimed ? error < tolerance(c) : std::isnan(error)) << token << ": " << error;
+  }
+}
+
+using EveryIsaWithA8 = EveryIsa;
+
+TEST_P(EveryIsaWithA8, KeepsItsPromise) {
+  const Case c = make_case(Precision::a8);
+  const Guarded<double> expected(DType::fp64, {c.tokens(), c.experts.hidden()});
+  reference(c.experts, c.x.tensor(), c.ids.tensor(), c.weights.tensor(), expected.tensor());
+
+  c.experts(c.x.tensor(), c.ids.tensor(), c.weights.tensor(), c.out.tensor(), c.workspace.tensor());
+
+  EXPECT_LT(error_of(c, expected, 0, c.tokens()), 0.05);
+}
+
+auto every_isa() { return ::testing::Values("portable", "avx2", "avx512f", "avx512", "amx"); }
+
 INSTANTIATE_TEST_SUITE_P(Cpu, EveryIsa,
-                         ::testing::Combine(::testing::Values("portable", "avx2", "avx512"),
+                         ::testing::Combine(every_isa(), ::testing::ValuesIn(kStorages),
                                             ::testing::Values(Sizes{1, 256, 128}, Sizes{3, 7, 5},
-                                                              Sizes{9, 129, 65},
-                                                              Sizes{201, 1031, 33})));
+                                                              Sizes{9, 129, 65}, Sizes{41, 65, 521},
+                                                              Sizes{341, 531, 33})));
+INSTANTIATE_TEST_SUITE_P(Cpu, EveryIsaWithA8,
+                         ::testing::Combine(every_isa(), ::testing::Values(kFp8, kStorages[4]),
+                                            ::testing::Values(Sizes{21, 257, 257},
+                                                              Sizes{75, 641, 256})));
+
+TEST(Sort, AlignsEachExpertAndLeavesOutUnknownIds) {
+  const Guarded<std::int32_t> ids(DType::int32, {3, 2});
+  std::ranges::copy(std::array{2, -1, 0, 2, 3, 2}, ids.values().begin());
+  const SortSizes sizes = sort_sizes(6, 3, 2);
+  const Guarded<std::int32_t> slots(DType::int32, {sizes.slots});
+  const Guarded<std::int32_t> starts(DType::int32, {3});
+  const Guarded<std::int32_t> counts(DType::int32, {3});
+  const Guarded<std::uint8_t> workspace(DType::uint8,
+                                        {static_cast<std::int64_t>(sizes.workspace_bytes)});
+
+  sort(ids.tensor(), 3, {slots.tensor(), starts.tensor(), counts.tensor()}, workspace.tensor(), 2);
+
+  EXPECT_TRUE(std::ranges::equal(slots.values().first(6), std::array{2, -1, 0, 3, 5, -1}));
+  EXPECT_TRUE(std::ranges::equal(starts.values(), std::array{0, 2, 2}));
+  EXPECT_TRUE(std::ranges::equal(counts.values(), std::array{1, 0, 3}));
+}
 
 TEST(Errors, NameTheArgumentAndLeaveTheOutputAlone) {
   const Case c(2, 16, 16);

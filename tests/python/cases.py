@@ -105,7 +105,9 @@ class Case:
         return om.reference(self.experts, self.x, self.ids, self.weights, **self.options)
 
     def model(self, *, a8=False):
-        return model.layer(self.experts, self.x, self.ids, self.weights, a8=a8, **self.options)
+        in_bf16 = a8 and self.experts.explain(*self.ids.shape).kernel.endswith("bf16")
+        inputs = (self.x, self.ids, self.weights)
+        return model.layer(self.experts, *inputs, a8=a8, in_bf16=in_bf16, **self.options)
 
 
 def make_case(
@@ -181,10 +183,10 @@ def overall_error(result, expected):
 def assert_right(case, result=None):
     """Compares row by row with the model, which quantises wherever the kernel does.
 
-    a16 has its promised 1%, and FP32 throughout its 1e-5. With a8, a difference of a few 2^-9 before an activation is quantised
-    moves a few percent of the codes by one step of 6 to 12%. That is up to 2% overall, and as much
-    as one step in a row that a single large activation dominates. A kernel that did not quantise,
-    or did so elsewhere, would be off by 4% overall.
+    a16 has its promised 1%, and FP32 throughout its 1e-5. With a8, a difference of a few 2^-9
+    before an activation is quantised moves a few percent of the codes by one step of 6 to 12%. That
+    is up to 2% overall, and as much as one step in a row that a single large activation dominates.
+    A kernel that did not quantise, or did so elsewhere, would be off by 4% overall.
     """
     result = case.run() if result is None else result
     expected = case.model(a8=case.a8)

@@ -21,7 +21,10 @@ class Backend:
 BACKENDS = [
     Backend("cpu", "a16", "portable"),
     Backend("cpu", "a16", "avx2"),
+    Backend("cpu", "a16", "avx512f"),
     Backend("cpu", "a16", "avx512"),
+    Backend("cpu", "a16", "amx"),
+    Backend("cpu", "a8", "avx2"),
     Backend("cpu", "a8"),
     Backend("cuda", "a16"),
     Backend("cuda", "a8"),

@@ -99,6 +99,7 @@ def layer(
     weights,
     *,
     a8=False,
+    in_bf16=False,
     x_scale=None,
     scale=1.0,
     weight_on="output",
@@ -106,6 +107,9 @@ def layer(
     add=None,
     live_tokens=None,
 ):
+    """`in_bf16` rounds x, and each weight whose scale changes along its row, as the CPU's BF16
+    kernels do. That decides some of the codes that a8 gives h."""
+
     def rounded(values, lead=0):
         if not a8:
             return values.double()
@@ -113,13 +117,17 @@ def layer(
         return dequantize_rows(codes, scales)[:, lead:]
 
     def linear(weight, expert, rows, interleaved=False):
-        result = rows @ weight_values(weight, expert, interleaved).T
+        values = weight_values(weight, expert, interleaved)
+        if in_bf16 and weight.block and weight.scale.shape[2] > 1:
+            values = values.bfloat16().double()
+        result = rows @ values.T
         return result if weight.bias is None else result + weight.bias[expert]
 
     if x_scale is not None:
         x = dequantize_rows(x, x_scale)
     if x_scale is None or experts.down.format != "fp8":
         x = rounded(x)
+    x = x.bfloat16().double() if in_bf16 else x
     local = local_ids(experts, ids)
     slots = x.new_zeros(*ids.shape, x.shape[1])
     for expert in local[(local >= 0) & (local < len(experts.down.data))].unique().tolist():

@@ -9,6 +9,8 @@ from octomoe import _native
 from octomoe.bench.data import Inputs
 from octomoe.bench.shapes import Shape
 from octomoe.bench.timing import microseconds_per_call
+from octomoe.experts import PRECISIONS
+from octomoe.weight import FORMATS
 
 #: The read probe walks through at least this much memory, which is far more than any cache.
 _POOL_BYTES = 2 << 30
@@ -30,14 +32,17 @@ class Floor:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.empty(0, dtype=torch.uint8, device=device)
-        self._rates: dict[bool, float] = {}
+        self._rates: dict[tuple[str, str] | bool, float] = {}
 
-    def arithmetic_us(self, shape: Shape, count: float) -> float:
-        """The time for that many operations, in the fastest arithmetic that the format allows."""
-        eight_bit = shape.format in ("fp8", "int8")
-        if eight_bit not in self._rates:
-            self._rates[eight_bit] = self._arithmetic_rate(eight_bit)
-        return count / self._rates[eight_bit]
+    def arithmetic_us(self, shape: Shape, precision: str, count: float) -> float:
+        """The time for that many operations, in the fastest arithmetic that the layer allows."""
+        on_cpu, eight_bit = self._device.type == "cpu", shape.format in ("fp8", "int8")
+        key = (shape.format, precision) if on_cpu else eight_bit
+        if key not in self._rates:
+            self._rates[key] = (
+                self._cpu_rate(shape.format, precision) if on_cpu else self._gpu_rate(eight_bit)
+            )
+        return count / self._rates[key]
 
     def read_us(self, sizes: Sequence[int]) -> float:
         """The time for each of a series of plain reads, launched as the layer's calls are."""
@@ -54,11 +59,15 @@ class Floor:
             start += size
         return microseconds_per_call(calls, self._device)
 
-    def _arithmetic_rate(self, eight_bit: bool) -> float:
-        """A burst of cuBLAS's dense FP8 or BF16 product, or the CPU's multiply-adds in registers."""
-        if self._device.type == "cpu":
-            probe = _native.cpu_arithmetic_probe
-            return probe() / microseconds_per_call([probe], self._device)
+    def _cpu_rate(self, format: str, precision: str) -> float:
+        """Multiply-adds in registers, with the instructions of such a layer's kernel."""
+        probe = functools.partial(
+            _native.cpu_arithmetic_probe, FORMATS.index(format), PRECISIONS.index(precision)
+        )
+        return probe() / microseconds_per_call([probe], self._device)
+
+    def _gpu_rate(self, eight_bit: bool) -> float:
+        """A burst of cuBLAS's dense FP8 or BF16 product."""
         size = 8192
         dtype = torch.float8_e4m3fn if eight_bit else torch.bfloat16
         a, b = torch.randn(2, size, size, device=self._device).to(dtype)

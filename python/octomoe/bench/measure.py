@@ -105,7 +105,7 @@ class LayerBench:
         plan = self._copies[0].explain(tokens, shape.top_k)
         sizes = [floor.touched_bytes(shape, batch) for batch in batches]
         operations = statistics.fmean(floor.operations(shape, batch) for batch in batches)
-        arithmetic_us = limits.arithmetic_us(shape, operations)
+        arithmetic_us = limits.arithmetic_us(shape, plan.precision, operations)
         return Cell(
             shape=shape,
             tokens=tokens,

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "cpu/isa.h"
-#include "cpu/probes.h"
+#include "cpu/vector/fp32.h"
 
 namespace octomoe::cpu {
 namespace {
@@ -16,7 +16,6 @@ struct Avx2 {
   static constexpr int kLanes = 8;
   static constexpr int kStreamInputs = 4;
   static constexpr int kStreamRows[] = {4, 4, 2, 2};
-  static constexpr int kPanelInputs = 3;
   static constexpr float kFp8Factor = 256;
 
   /// A code shifted into FP16's fields is its value over 256, subnormals included. Unlike a shift
@@ -28,6 +27,10 @@ struct Avx2 {
 
   static OCTOMOE_INLINE Vector from_fp16(const std::uint8_t* codes) {
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
+  }
+
+  static OCTOMOE_INLINE void to_fp16(Vector values, std::uint16_t* halves) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 
   static OCTOMOE_INLINE Words widen(const std::uint8_t* codes) {
@@ -59,6 +62,10 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2 = make_kernels<Avx2>("avx2", "cpu_avx2");
+const Engine kAvx2 = fp32_engine<Avx2>("cpu_avx2", 5);
+
+std::uint32_t read_avx2(const std::byte* data, std::size_t bytes) {
+  return read_bytes<Avx2>(data, bytes);
+}
 
 }  // namespace octomoe::cpu

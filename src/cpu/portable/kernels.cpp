@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "cpu/isa.h"
-#include "cpu/probes.h"
+#include "cpu/vector/fp32.h"
 
 namespace octomoe::cpu {
 namespace {
@@ -14,7 +14,6 @@ struct Portable {
   static constexpr int kLanes = 4;
   static constexpr int kStreamInputs = 2;
   static constexpr int kStreamRows[] = {4, 2};
-  static constexpr int kPanelInputs = 2;
   static constexpr float kFp8Factor = 1;
 
   template <class Integer>
@@ -29,6 +28,10 @@ struct Portable {
   static OCTOMOE_INLINE Vector from_fp16(const std::uint8_t* codes) {
     const auto at = [&](int col) { return core::Fp16::decode(codes, col); };
     return Vector{at(0), at(1), at(2), at(3)};
+  }
+
+  static OCTOMOE_INLINE void to_fp16(Vector values, std::uint16_t* halves) {
+    for (int lane = 0; lane < kLanes; ++lane) halves[lane] = core::float_to_fp16(values[lane]);
   }
 
   static OCTOMOE_INLINE Vector from_fp8(const std::uint8_t* codes) {
@@ -51,6 +54,10 @@ struct Portable {
 
 }  // namespace
 
-const Kernels kPortable = make_kernels<Portable>("portable", "cpu_portable");
+const Engine kPortable = fp32_engine<Portable>("cpu_portable", 2);
+
+std::uint32_t read_portable(const std::byte* data, std::size_t bytes) {
+  return read_bytes<Portable>(data, bytes);
+}
 
 }  // namespace octomoe::cpu

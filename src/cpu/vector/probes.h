@@ -1,19 +1,17 @@
-// The loops that measure a CPU's ceilings, for the Isa of multiply.h.
+// The loops that measure a CPU's ceilings.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
-#include "cpu/isa.h"
-#include "cpu/multiply.h"
+#include "cpu/engine.h"
 
 namespace octomoe::cpu {
 
 template <class Isa>
 std::uint32_t read_bytes(const std::byte* data, std::size_t bytes) {
-  using Words = decltype(typename Isa::Vector{} == typename Isa::Vector{});
-  constexpr std::size_t kLineBytes = 64;
+  using Words = Isa::Words;
   constexpr std::size_t kLeadBytes = 4096;
   Words seen = {};
   std::size_t at = 0;
@@ -31,26 +29,22 @@ std::uint32_t read_bytes(const std::byte* data, std::size_t bytes) {
   return result;
 }
 
-template <class Isa>
+template <class Math>
 double spin() {
+  using Isa = Math::Isa;
   using Vector = Isa::Vector;
-  constexpr int kChains = 12;  // More than the latency times the number of units.
+  constexpr int kChains = Isa::kLanes == 16 ? 24 : 12;  // More than the latency times the units.
   constexpr int kRounds = 1 << 21;
   volatile float opaque = 0.5F;
   const Vector factor = opaque - Vector{};
   Vector chains[kChains];
   for (Vector& chain : chains) chain = opaque - Vector{};
   for (int round = 0; round < kRounds; ++round) {
-#pragma GCC unroll 12
-    for (Vector& chain : chains) chain = Isa::multiply_add(chain, factor, factor);
+#pragma GCC unroll 24
+    for (Vector& chain : chains) chain = Math::dot(factor, factor, chain);
   }
   for (const Vector& chain : chains) opaque = Isa::sum_each(chain, chain, chain, chain)[0];
-  return 2.0 * Isa::kLanes * kChains * kRounds;
-}
-
-template <class Isa>
-constexpr Kernels make_kernels(const char* isa, const char* name) noexcept {
-  return {isa, name, Multiplier<Isa>::multiply, read_bytes<Isa>, spin<Isa>};
+  return 2.0 * Math::kStepCols * kChains * kRounds;
 }
 
 }  // namespace octomoe::cpu

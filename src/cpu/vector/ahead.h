@@ -1,0 +1,92 @@
+// Prefetching the next block's weights into L2, a few lines at a time, while this block is worked on.
+// Rows are decoded side by side, but memory is fastest when asked in address order.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/engine.h"
+
+namespace octomoe::cpu {
+
+OCTOMOE_INLINE void prefetch(std::uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the weights, as a pointer may not.
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+/// Consecutive lines. The last of a list has none.
+struct Run {
+  std::uintptr_t begin;
+  std::intptr_t lines;
+};
+
+/// A place in a list of runs. A loop takes a copy, which then stays in registers.
+class Ahead {
+ public:
+  OCTOMOE_INLINE explicit Ahead(const Run* runs) : run_(runs), at_(runs->begin), left_(runs->lines) {}
+
+  OCTOMOE_INLINE void fetch(int lines) {
+    for (; lines > 0 && left_ > 0; --lines) {
+      prefetch(at_);
+      at_ += kLineBytes;
+      if (--left_ == 0) *this = Ahead(run_ + 1);
+    }
+  }
+
+ private:
+  const Run* run_;
+  std::uintptr_t at_;
+  std::intptr_t left_;
+};
+
+/// The memory of columns [begin, end) of two strips, with their scales first.
+class Runs {
+ public:
+  OCTOMOE_INLINE Runs(const Tile& tile, int first_strip, int begin, int end) {
+    const Strip strips[] = {tile.strip(first_strip), tile.strip(first_strip + 1)};
+    for (const Strip& strip : strips) {
+      if (strip.rows > 0 && begin == 0) add_scales(strip);
+    }
+    for (const Strip& strip : strips) {
+      if (strip.rows == 0) continue;
+      const int bits = core::facts_of(strip.matrix->format).bits;
+      add_rows(strip.row(0) + begin * bits / 8, (end - begin) * bits / 8, strip.rows,
+               strip.matrix->row_stride_bytes);
+    }
+    runs_[count_] = {};
+  }
+
+  [[nodiscard]] OCTOMOE_INLINE Ahead start() const { return Ahead(runs_); }
+  [[nodiscard]] OCTOMOE_INLINE int lines() const { return lines_; }
+
+ private:
+  OCTOMOE_INLINE void add_rows(const void* first, std::int64_t bytes, int rows,
+                               std::int64_t stride_bytes) {
+    if (stride_bytes <= bytes) {
+      bytes += (rows - 1) * stride_bytes;
+      rows = 1;
+    }
+    auto begin = reinterpret_cast<std::uintptr_t>(first);
+    for (int row = 0; row < rows; ++row, begin += stride_bytes) {
+      const auto lines = static_cast<int>((begin % kLineBytes + bytes - 1) / kLineBytes + 1);
+      runs_[count_++] = {begin, lines};
+      lines_ += lines;
+    }
+  }
+
+  OCTOMOE_INLINE void add_scales(const Strip& strip) {
+    const core::Scales& scales = strip.matrix->scales;
+    if (scales.data == nullptr) return;
+    const std::int64_t size = core::size_bytes(scales.dtype);
+    const int blocks = scales.col_stride == 1 ? scales.col_block(strip.matrix->cols - 1) + 1 : 1;
+    add_rows(static_cast<const char*>(scales.data) +
+                 scales.row_index(strip.expert, strip.first_row) * size,
+             blocks * size, scales.block_rows == 1 ? strip.rows : 1,
+             scales.row_step * scales.row_stride * size);
+  }
+
+  Run runs_[2 * kBlockRows + 1];
+  int count_ = 0;
+  int lines_ = 0;
+};
+
+}  // namespace octomoe::cpu
