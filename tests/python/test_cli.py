@@ -91,10 +91,11 @@ def test_bench_from_logits_with_skew(octomoe, device):
     assert all(0 < timing["error"] < 0.08 for timing in (cell["ours"], *cell["peers"]))
 
 
-def test_bench_names_the_peers_that_it_leaves_out(octomoe):
+def test_bench_names_the_peers_that_it_leaves_out(octomoe, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.packages_distributions", dict)
     status, output = octomoe("bench", *SMALL, "--tokens", "2", "--device", "cpu", "--against")
     assert status == 0
-    assert "only on a GPU: vllm, sglang, deep_gemm" in output.err
+    assert "not installed: vllm, sglang\n" in output.err
     assert "expert_loop" in output.out
 
 

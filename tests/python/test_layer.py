@@ -37,6 +37,24 @@ def test_every_row_count_of_an_expert(backend, busiest):
     assert_right(case)
 
 
+@pytest.mark.parametrize(
+    "description",
+    [
+        {"format": "bf16"},
+        {"format": "mxfp4"},
+        {"format": "int4", "scales": (1, 32)},
+        {"format": "int4", "scales": (1, 64), "zero": "each"},
+    ],
+    ids=["bf16", "mxfp4", "int4", "int4_with_zeros"],
+)
+def test_each_small_row_count_in_other_formats(backend, description):
+    ids = torch.repeat_interleave(torch.arange(14))
+    sizes = {"hidden": 416, "intermediate": 166}
+    case = make_case(backend, tokens=len(ids), experts=14, top_k=1, **sizes, **description)
+    case.ids = ids[:, None].to(backend.device)
+    assert_right(case)
+
+
 def test_the_most_experts_and_the_largest_top_k(backend):
     case = make_case(backend, tokens=3, experts=4096, top_k=64, hidden=32, intermediate=16)
     case.ids[0, 0] = 4095

@@ -1,5 +1,8 @@
 """The benchmark's peers must compute the same layer, or their times mean nothing."""
 
+import dataclasses
+import sys
+
 import pytest
 import torch
 
@@ -14,16 +17,31 @@ from octomoe.bench.shapes import Shape
 SHAPE = Shape("half", 8, 4, 2, 256, 256)
 
 
-@pytest.mark.parametrize("library", peers.OPTIONAL)
-@pytest.mark.filterwarnings("error:.* is left out of")
-def test_an_installed_peer_is_right(cuda, library):
-    if library not in peers.installed():
+def check_peer(library, device, shape):
+    if library not in peers.installed(device.type):
         pytest.skip(f"{library} is not installed")
-    device = torch.device(cuda)
-    cell = LayerBench(SHAPE, device, precision="auto", against=[library]).measure(40, Floor(device))
+    cell = LayerBench(shape, device, precision="auto", against=[library]).measure(40, Floor(device))
     (timing,) = cell.peers
     assert timing.name == library
     assert 0 < timing.error < 0.08
+
+
+@pytest.mark.parametrize("library", peers.OPTIONAL["cuda"])
+@pytest.mark.filterwarnings("error:.* is left out of")
+def test_an_installed_peer_is_right(cuda, library):
+    check_peer(library, torch.device(cuda), SHAPE)
+
+
+@pytest.mark.parametrize("library", peers.OPTIONAL["cpu"])
+@pytest.mark.filterwarnings("error:.* is left out of")
+def test_an_installed_cpu_peer_is_right(library):
+    check_peer(library, torch.device("cpu"), dataclasses.replace(SHAPE, local_experts=8))
+
+
+def test_a_peer_that_does_not_import_is_left_out_with_its_reason(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sgl_kernel", None)
+    with pytest.warns(UserWarning, match="sglang is left out of half: .*sgl_kernel"):
+        LayerBench(SHAPE, torch.device("cpu"), precision="auto", against=["sglang"])
 
 
 def test_a_peer_that_fails_is_left_out_with_its_reason(monkeypatch):

@@ -1,5 +1,6 @@
 """Choosing the device to measure, and describing it."""
 
+import ctypes
 import platform
 import re
 from pathlib import Path
@@ -15,8 +16,8 @@ def _gpu_obstacle(index: int) -> str | None:
         return "this build of octomoe has no CUDA back end"
     if index >= torch.cuda.device_count():
         return f"PyTorch sees {torch.cuda.device_count()} GPUs"
-    if torch.cuda.get_device_capability(index)[0] != 9:
-        return f"{torch.cuda.get_device_name(index)} is not a Hopper GPU"
+    if torch.cuda.get_device_capability(index)[0] < 8:
+        return f"{torch.cuda.get_device_name(index)} is older than Ampere"
     return None
 
 
@@ -32,6 +33,14 @@ def select_device(name: str) -> torch.device:
         raise ValueError(f"device is {name!r}, but {obstacle}.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def keep_freed_memory() -> None:
+    """Has malloc reuse its pages. Faulting in fresh scratch would double some peers' times."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(mmap_max, 0)
 
 
 def describe(device: torch.device) -> dict[str, str | int]:

@@ -2,14 +2,13 @@
 
 import functools
 import statistics
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 import octomoe as om
 from octomoe.bench import data, floor, peers
-from octomoe.bench.peers.contender import Contender, Run, Setting
+from octomoe.bench.peers.contender import Run, Setting
 from octomoe.bench.results import Cell, Timing
 from octomoe.bench.shapes import Shape
 from octomoe.bench.timing import microseconds_per_call
@@ -60,7 +59,7 @@ class LayerBench:
         self._on_cpu = (
             first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
         )
-        self._peers = [] if shape.gpt_oss else peers.contenders(against, self._copies)
+        self._peers = [] if shape.gpt_oss else peers.contenders(against, self._copies, shape.name)
 
     def measure(
         self,
@@ -93,14 +92,11 @@ class LayerBench:
             calls = [setting(call, batch).timed for call, batch in enumerate(batches)]
             return microseconds_per_call(calls, device), error
 
-        def time_peer(peer: Contender) -> Timing | None:
-            try:
-                best = min(map(time, peer.settings(checked, from_logits)))
-            except Exception as error:  # Another library's refusal must not end the whole run.
-                where = f"{shape.name}, {tokens} tokens"
-                warnings.warn(f"{peer.name} is left out of {where}: {error!r}", stacklevel=2)
-                return None
-            return Timing(peer.name, *best, gemms_only=peer.gemms_only)
+        def time_peers() -> Iterator[Timing]:
+            for peer in self._peers:
+                with peers.left_out_on_error(peer.name, f"{shape.name}, {tokens} tokens"):
+                    best = min(map(time, peer.settings(checked, from_logits)))
+                    yield Timing(peer.name, *best, gemms_only=peer.gemms_only)
 
         plan = self._copies[0].explain(tokens, shape.top_k)
         sizes = [floor.touched_bytes(shape, batch) for batch in batches]
@@ -117,5 +113,5 @@ class LayerBench:
             read_us=limits.read_us(sizes),
             arithmetic_us=arithmetic_us,
             ours=Timing(plan.kernel, *time(ours)),
-            peers=list(filter(None, map(time_peer, self._peers))),
+            peers=list(time_peers()),
         )

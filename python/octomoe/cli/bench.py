@@ -64,6 +64,8 @@ def bench(
     if plot is not None:
         _check_plot(plot)
 
+    if where.type == "cpu":
+        machine.keep_freed_memory()
     versions = _find_peers(where) if against else {}
     libraries = ["pytorch", *versions] if peers else list(versions)
     results = Results({**machine.describe(where), **versions}, [])
@@ -100,10 +102,9 @@ def bench(
 
 
 def _find_peers(device: torch.device) -> dict[str, str]:
-    versions = installed() if device.type == "cuda" else {}
-    if absent := [name for name in OPTIONAL if name not in versions]:
-        reason = "not installed" if device.type == "cuda" else "timed only on a GPU"
-        typer.echo(f"Left out, because {reason}: {', '.join(absent)}", err=True)
+    versions = installed(device.type)
+    if absent := [name for name in OPTIONAL[device.type] if name not in versions]:
+        typer.echo(f"Left out, because not installed: {', '.join(absent)}", err=True)
     return versions
 
 
@@ -122,7 +123,7 @@ def _check_plot(path: Path) -> None:
 
 def _table(results: Results) -> Table:
     title = ", ".join(f"{key} {value}" for key, value in results.machine.items())
-    headings = ["shape", "tokens", "kernel", "us", "x floor", "error", "our speed-up"]
+    headings = ["shape", "tokens", "kernel", "us", "x floor", "of read", "of peak", "error", "our speed-up"]
     table = Table(*headings, title=title, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for column in table.columns:
         column.justify = "left" if column.header in ("shape", "kernel") else "right"
@@ -136,4 +137,5 @@ def _table(results: Results) -> Table:
 
 
 def _figures(cell: Cell, timing: Timing) -> list[str]:
-    return [f"{timing.us:,.1f}", f"{timing.us / cell.floor_us:.2f}", f"{timing.error:.2%}"]
+    shares = [f"{limit / timing.us:.0%}" for limit in (cell.read_us, cell.arithmetic_us)]
+    return [f"{timing.us:,.1f}", f"{timing.us / cell.floor_us:.2f}", *shares, f"{timing.error:.2%}"]

@@ -13,6 +13,7 @@ namespace {
 struct Avx2 {
   using Vector = float __attribute__((vector_size(32)));
   using Words = std::int32_t __attribute__((vector_size(32)));
+  using Bytes = std::int8_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8;
   static constexpr int kStreamInputs = 4;
   static constexpr int kStreamRows[] = {4, 4, 2, 2};
@@ -48,6 +49,10 @@ struct Avx2 {
     std::int32_t word = 0;
     std::memcpy(&word, codes, sizeof(word));
     return (Words{} + word) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
+  }
+
+  static OCTOMOE_INLINE Bytes shuffle(Bytes table, Bytes index) {
+    return core::bit_cast<Bytes>(_mm256_shuffle_epi8(core::bit_cast<__m256i>(table), core::bit_cast<__m256i>(index)));
   }
 
   static OCTOMOE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {

@@ -234,8 +234,7 @@ class Bf16Values {
           values[block] = core::load_float(first, all.dtype, block * all.col_stride);
         }
       } else if (all.dtype == DType::e8m0) {
-        const Words codes = bytes(first);
-        return spread(F::of_bits(codes << 23 | ((((codes + 1) & 0xFE) == 0) & 0x400000)));
+        return spread(F::from_e8m0(bytes(first)));
       } else if (all.dtype == DType::fp32) {
         values = _mm512_maskz_loadu_ps(mask, first);
       } else {

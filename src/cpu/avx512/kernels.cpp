@@ -11,6 +11,11 @@ namespace {
 struct Avx512 : Avx512Vectors {
   static constexpr int kStreamInputs = 6;
   static constexpr int kStreamRows[] = {4, 4, 4, 4, 4, 4};
+
+  using Bytes = std::int8_t __attribute__((vector_size(64)));
+  static OCTOMOE_INLINE Bytes shuffle(Bytes table, Bytes index) {
+    return core::bit_cast<Bytes>(_mm512_shuffle_epi8(core::bit_cast<__m512i>(table), core::bit_cast<__m512i>(index)));
+  }
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cpu/engine.h"
+#include "cpu/vector/floats.h"
 
 namespace octomoe::cpu {
 
@@ -55,6 +56,12 @@ class Runs {
     runs_[count_] = {};
   }
 
+  /// Only a strip's scales.
+  OCTOMOE_INLINE explicit Runs(const Strip& strip) {
+    add_scales(strip);
+    runs_[count_] = {};
+  }
+
   [[nodiscard]] OCTOMOE_INLINE Ahead start() const { return Ahead(runs_); }
   [[nodiscard]] OCTOMOE_INLINE int lines() const { return lines_; }
 
@@ -87,6 +94,55 @@ class Runs {
   Run runs_[2 * kBlockRows + 1];
   int count_ = 0;
   int lines_ = 0;
+};
+
+/// Calls visit(strip, next) for a tile's strips. The thread's very last is its own next.
+template <class Visit>
+OCTOMOE_INLINE void for_each_strip(const Tile& tile, Upcoming& upcoming, Visit visit) {
+  for (int index = 0; index < tile.strips(); ++index) {
+    const Strip strip = tile.strip(index);
+    const Strip next = index + 1 < tile.strips() ? tile.strip(index + 1) : upcoming.tile().strip(0);
+    visit(strip, next.rows > 0 ? next : strip);
+  }
+}
+
+/// For a strip that is read kRows rows at a time: prefetches as many, some way further on.
+template <int kRows>
+class RowsAhead {
+ public:
+  OCTOMOE_INLINE RowsAhead(const Strip& strip, const Strip& next, int row_bytes)
+      : rows_(strip.rows),
+        lead_(least(rows_, kRows * (1 + knob("LEAD", kLeadBytes) / (kRows * row_bytes)))),
+        stride_(strip.matrix->row_stride_bytes),
+        next_stride_(next.matrix->row_stride_bytes),
+        own_(reinterpret_cast<std::uintptr_t>(strip.row(0))),
+        next_(reinterpret_cast<std::uintptr_t>(next.row(0))),
+        // Address order is possible when the rows have no gaps.
+        row_step_(stride_ == row_bytes ? kLineBytes : stride_),
+        byte_step_(stride_ == row_bytes ? kRows : 1) {}
+
+  /// Where to start beside the rows from `row`.
+  [[nodiscard]] OCTOMOE_INLINE std::uintptr_t of(int row) const {
+    row += lead_;
+    return row < rows_ ? own_ + row * stride_ : next_ + (row - rows_) * next_stride_;
+  }
+
+  /// A line for each row, when they have been read up to `byte`.
+  OCTOMOE_INLINE void fetch(std::uintptr_t start, int byte) const {
+    for (int r = 0; r < kRows; ++r) prefetch(start + r * row_step_ + byte * byte_step_);
+  }
+
+ private:
+  static constexpr int kLeadBytes = 4096;
+
+  int rows_;
+  int lead_;
+  std::int64_t stride_;
+  std::int64_t next_stride_;
+  std::uintptr_t own_;
+  std::uintptr_t next_;
+  std::int64_t row_step_;
+  std::int64_t byte_step_;
 };
 
 }  // namespace octomoe::cpu

@@ -49,6 +49,12 @@ struct Floats {
     std::memcpy(&vector, source, sizeof(vector));
     return vector;
   }
+  /// One value in every lane, with its bits intact.
+  static OCTOMOE_INLINE Vector splat(const void* source) {
+    std::int32_t word = 0;
+    std::memcpy(&word, source, sizeof(word));
+    return of_bits(Words{} + word);
+  }
   static OCTOMOE_INLINE void store(void* target, Vector vector) {
     std::memcpy(target, &vector, sizeof(vector));
   }
@@ -74,6 +80,9 @@ struct Floats {
         return magnitude(value) > core::kFp8Max ? all(NAN) : value;
       });
     }
+    if (dtype == DType::e8m0) {
+      by_vectors([](const std::uint8_t* from) { return from_e8m0(Isa::widen(from)); });
+    }
     for (; at < count; ++at) values[at] = core::load_float(first, dtype, at * stride);
   }
 
@@ -92,6 +101,11 @@ struct Floats {
 
   static OCTOMOE_INLINE Vector from_bf16(const std::uint8_t* bytes) {
     return of_bits(Isa::widen(reinterpret_cast<const std::uint16_t*>(bytes)) << 16);
+  }
+
+  /// Codes 0 and 255 also need a bit of the fraction, to be 2^-127 and NaN.
+  static OCTOMOE_INLINE Vector from_e8m0(Words codes) {
+    return of_bits(codes << 23 | ((((codes + 1) & 0xFE) == 0) & 0x400000));
   }
 
  private:

@@ -4,6 +4,7 @@
 #include "cpu/engine.h"
 #include "cpu/vector/decoders.h"
 #include "cpu/vector/make_engine.h"
+#include "cpu/vector/nibbles.h"
 #include "cpu/vector/products.h"
 #include "cpu/vector/stream.h"
 
@@ -44,6 +45,11 @@ struct Fp32Math {
                             Upcoming& upcoming, Scratch& scratch) {
     if (inputs.in_lanes || inputs.count > Isa::kStreamInputs) {
       return Panels<Fp32Math>::multiply(tile, inputs, rows, upcoming, scratch);
+    }
+    if constexpr (requires { typename Isa::Bytes; }) {
+      if (NibbleStream<Isa>::serves(tile, inputs.count)) {
+        return NibbleStream<Isa>::multiply(tile, rows, inputs.count, upcoming, scratch);
+      }
     }
     Stream<Isa>::multiply(tile, rows, inputs.count, upcoming, scratch.sums);
   }

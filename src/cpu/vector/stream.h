@@ -20,21 +20,17 @@ class Stream {
  public:
   static void multiply(const Tile& tile, const Word* const* inputs, int count, Upcoming& upcoming,
                        float* sums) {
-    for (int index = 0; index < tile.strips(); ++index, sums += kStripRows) {
-      const Strip strip = tile.strip(index);
-      const Strip next = index + 1 < tile.strips() ? tile.strip(index + 1) : upcoming.tile().strip(0);
+    for_each_strip(tile, upcoming, [&](const Strip& strip, const Strip& next) {
       core::visit_format(strip.matrix->format, [&]<class F>(F) {
-        stream<F, Isa::kStreamInputs>(strip, next.rows > 0 ? next : strip, inputs, count, sums);
+        stream<F, Isa::kStreamInputs>(strip, next, inputs, count, sums);
       });
-    }
+      sums += kStripRows;
+    });
   }
 
  private:
   using Vector = Isa::Vector;
   static constexpr int kLanes = Isa::kLanes;
-
-  /// How far the prefetches run ahead of the rows being read.
-  static constexpr int kPrefetchBytes = 4096;
 
   template <class F, int kInputs>
   static void stream(const Strip& strip, const Strip& next, const Word* const* inputs, int count,
@@ -43,22 +39,15 @@ class Stream {
       if (count < kInputs) return stream<F, kInputs - 1>(strip, next, inputs, count, sums);
     }
     constexpr int kRows = Isa::kStreamRows[kInputs - 1];
-    const int row_bytes = Decoder<Isa, F>::bytes(strip.matrix->cols);
-    const int lead = least(strip.rows, kRows * (1 + kPrefetchBytes / (kRows * row_bytes)));
+    const RowsAhead<kRows> ahead(strip, next, Decoder<Isa, F>::bytes(strip.matrix->cols));
     for (int row = 0; row < strip.rows; row += kRows) {
-      const bool own = row + lead < strip.rows;
-      const Strip& ahead = own ? strip : next;
-      stream_rows<F, kRows, kInputs>(
-          strip, row,
-          reinterpret_cast<std::uintptr_t>(ahead.row(0)) +
-              (row + lead - (own ? 0 : strip.rows)) * ahead.matrix->row_stride_bytes,
-          inputs, sums);
+      stream_rows<F, kRows, kInputs>(strip, row, ahead, inputs, sums);
     }
   }
 
   /// Past the strip's last row it repeats that row; the sums have room for the surplus.
   template <class F, int kRows, int kInputs>
-  static void stream_rows(const Strip& strip, int first, std::uintptr_t ahead, const Word* const* inputs, float* sums) {
+  static void stream_rows(const Strip& strip, int first, const RowsAhead<kRows> ahead, const Word* const* inputs, float* sums) {
     const core::Matrix& matrix = *strip.matrix;
     using Codes = Decoder<Isa, F>;
     constexpr int kLineCols = kLineBytes * 8 / F::kBits;
@@ -70,10 +59,7 @@ class Stream {
       codes[r] = matrix.row(strip.expert, rows[r]);
       scale_index[r] = matrix.scales.row_index(strip.expert, rows[r]);
     }
-    // Memory is fastest when asked in address order, which is possible when the rows have no gaps.
-    const bool dense = matrix.row_stride_bytes == Codes::bytes(matrix.cols);
-    const std::int64_t ahead_row_step = dense ? kLineBytes : matrix.row_stride_bytes;
-    const std::int64_t ahead_col_step = dense ? kRows : 1;
+    const std::uintptr_t lead = ahead.of(first);
 
     Vector totals[kInputs][4] = {};
     for_each_run(matrix.scales, 0, matrix.cols, [&](int col, int end, std::int64_t scale_offset) {
@@ -93,17 +79,12 @@ class Stream {
       const auto whole = [](const std::uint8_t* from, float zero) {
         return Codes::decode(from, zero);
       };
-      const auto look_ahead = [&] {
-        for (int r = 0; r < kRows; ++r) {
-          prefetch(ahead + r * ahead_row_step + Codes::bytes(col) * ahead_col_step);
-        }
-      };
       for (; col + kLineCols <= end; col += kLineCols) {
-        look_ahead();
+        ahead.fetch(lead, Codes::bytes(col));
 #pragma GCC unroll 8
         for (int lane = 0; lane < kLineCols; lane += kLanes) add(col + lane, whole);
       }
-      if (col < end && col % kLineCols == 0) look_ahead();
+      if (col < end && col % kLineCols == 0) ahead.fetch(lead, Codes::bytes(col));
       for (; col + kLanes <= end; col += kLanes) add(col, whole);
       if (col < end) {
         add(col, [&](const std::uint8_t* from, float zero) {

@@ -4,30 +4,43 @@ A module here has `contenders(copies)`, which takes copies of one layer and give
 that library runs it.
 """
 
+import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 
 import octomoe as om
 from octomoe.bench.peers.contender import Contender
 
-#: By import name, which is also that of their module here. They run only FP8, on a GPU.
-OPTIONAL = ("vllm", "sglang", "deep_gemm")
+#: For each kind of device, by import name, which is also that of their module here. FP8 alone.
+OPTIONAL = {"cuda": ("vllm", "sglang", "deep_gemm"), "cpu": ("vllm", "sglang")}
 
 
-def installed() -> dict[str, str]:
+def installed(device_type: str) -> dict[str, str]:
     """The version of each optional library that is present."""
     distributions = importlib.metadata.packages_distributions()
     return {
         name: importlib.metadata.version(distributions[name][0])
-        for name in OPTIONAL
+        for name in OPTIONAL[device_type]
         if name in distributions and importlib.util.find_spec(name)
     }
 
 
-def contenders(libraries: Iterable[str], copies: Sequence[om.Experts]) -> list[Contender]:
-    if copies[0].down.format != "fp8":
-        libraries = [library for library in libraries if library not in OPTIONAL]
-    modules = [importlib.import_module(f"{__name__}.{library}") for library in libraries]
-    return [contender for module in modules for contender in module.contenders(copies)]
+@contextlib.contextmanager
+def left_out_on_error(name: str, where: str) -> Iterator[None]:
+    """Another library's refusal must not end the whole run."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"{name} is left out of {where}: {error!r}", stacklevel=3)
+
+
+def contenders(libraries: Iterable[str], copies: Sequence[om.Experts], where: str) -> list[Contender]:
+    found = []
+    for library in libraries:
+        if library == "pytorch" or copies[0].down.format == "fp8":
+            with left_out_on_error(library, where):
+                found += importlib.import_module(f"{__name__}.{library}").contenders(copies)
+    return found

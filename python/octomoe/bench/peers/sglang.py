@@ -1,13 +1,16 @@
-"""SGLang's Triton kernel: its two GEMMs alone, since its layer runs only inside its server."""
+"""SGLang. On a GPU, its Triton kernel's two GEMMs, since its layer runs only inside its server."""
 
 import functools
+import importlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 import octomoe as om
-from octomoe.bench.peers import source, triton_gemms
+from octomoe.bench.peers import packed_cpu, source, triton_gemms
 from octomoe.bench.peers.contender import Contender
 from octomoe.bench.peers.triton_gemms import Config, Engine, Gemm, is_per_channel
 
@@ -81,4 +84,7 @@ def _default(down: om.Weight, tokens: int, top_k: int) -> Config:
 
 
 def contenders(copies: Sequence[om.Experts]) -> list[Contender]:
+    if not copies[0].down.data.is_cuda:
+        importlib.import_module("sgl_kernel")
+        return [packed_cpu.contender("sglang", torch.ops.sgl_kernel, copies)]
     return [triton_gemms.contender("sglang", Engine(_invoke, _tuned, _default), copies)]

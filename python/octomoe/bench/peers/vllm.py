@@ -1,4 +1,4 @@
-"""vLLM's Triton kernel: the whole layer where vLLM imports, and otherwise its two GEMMs alone."""
+"""vLLM. On a GPU, its Triton kernel: the whole layer where vLLM imports, or its two GEMMs alone."""
 
 import functools
 import importlib
@@ -10,7 +10,7 @@ import torch
 
 import octomoe as om
 from octomoe.bench.data import stacked_weights
-from octomoe.bench.peers import source, triton_gemms
+from octomoe.bench.peers import packed_cpu, source, triton_gemms
 from octomoe.bench.peers.contender import Contender, Layer, whole_layer
 from octomoe.bench.peers.triton_gemms import Config, Engine, Gemm, is_per_channel
 
@@ -92,6 +92,9 @@ def _layer(fused_moe: Any, config: Any, experts: om.Experts) -> Layer:
 
 
 def contenders(copies: Sequence[om.Experts]) -> list[Contender]:
+    if not copies[0].down.data.is_cuda:
+        importlib.import_module("vllm._C")
+        return [packed_cpu.contender("vllm", torch.ops._C, copies)]
     package = f"vllm.{_FOLDER.replace('/', '.')}"
     try:
         modules = [importlib.import_module(f"{package}.{name}") for name in ("fused_moe", "config")]
