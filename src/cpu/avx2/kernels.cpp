@@ -55,6 +55,10 @@ struct Avx2 {
     return core::bit_cast<Bytes>(_mm256_shuffle_epi8(core::bit_cast<__m256i>(table), core::bit_cast<__m256i>(index)));
   }
 
+  static OCTOMOE_INLINE Vector set_group(Vector vector, int /*group*/, const float& value) {
+    return _mm256_blend_ps(vector, _mm256_broadcast_ss(&value), 0xF0);
+  }
+
   static OCTOMOE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
     return _mm256_fmadd_ps(a, b, c);
   }

@@ -16,6 +16,10 @@ struct Avx512 : Avx512Vectors {
   static OCTOMOE_INLINE Bytes shuffle(Bytes table, Bytes index) {
     return core::bit_cast<Bytes>(_mm512_shuffle_epi8(core::bit_cast<__m512i>(table), core::bit_cast<__m512i>(index)));
   }
+
+  static OCTOMOE_INLINE Vector set_group(Vector vector, int group, const float& value) {
+    return _mm512_mask_mov_ps(vector, 0xFU << 4 * group, _mm512_set1_ps(value));
+  }
 };
 
 }  // namespace

@@ -49,12 +49,6 @@ struct Floats {
     std::memcpy(&vector, source, sizeof(vector));
     return vector;
   }
-  /// One value in every lane, with its bits intact.
-  static OCTOMOE_INLINE Vector splat(const void* source) {
-    std::int32_t word = 0;
-    std::memcpy(&word, source, sizeof(word));
-    return of_bits(Words{} + word);
-  }
   static OCTOMOE_INLINE void store(void* target, Vector vector) {
     std::memcpy(target, &vector, sizeof(vector));
   }

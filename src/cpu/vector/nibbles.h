@@ -4,11 +4,11 @@
 // bytes, and each in turn moves to the top of its word and converts. The inputs are rearranged to
 // match, once for a tile. Beside what stream.h names, the Isa has
 //   Bytes, shuffle(table, index)    pshufb: a look-up within each 16 bytes, or 0 for a negative index
+//   set_group(vector, n, value)     gives the value to lanes 4n to 4n + 3, for n from 1
 #pragma once
 
 #include <cstdint>
 #include <cstring>
-#include <utility>
 
 #include "cpu/engine.h"
 #include "cpu/vector/ahead.h"
@@ -126,7 +126,7 @@ class NibbleStream {
     if constexpr (kInputs > 1) {
       if (count < kInputs) return stream<kKind, kInputs - 1>(strip, next, operands, count);
     }
-    constexpr int kRows = kInputs * 16 <= 4 * kLanes ? 2 : 1;
+    constexpr int kRows = 4 * kInputs <= kLanes ? 2 : 1;
     const RowsAhead<kRows> ahead(strip, next, strip.matrix->cols / 2);
     for (int row = 0; row < strip.rows; row += kRows) {
       stream_rows<kKind, kRows, kInputs>(strip, row, ahead, operands);
@@ -148,26 +148,27 @@ class NibbleStream {
       scale_index[r] = row * operands.blocks;
     }
 
-    Vector totals[kInputs][kRows] = {};
+    Vector totals[kInputs][4] = {};
     const auto step = [&](int col, int bytes) __attribute__((always_inline)) {
       int blocks[kStepCols / kGroupCols];
 #pragma GCC unroll 4
       for (int group = 0; group < kStepCols / kGroupCols; ++group) {
         blocks[group] = scales.col_block(col + least(group * kGroupCols, 2 * bytes - 1));
       }
+      Bytes values[kRows][2];
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
-        Bytes packed = {};
+        Words packed = {};
         std::memcpy(&packed, codes[r] + col / 2, bytes);
         const Vector zeros = spread(operands.zeros + scale_index[r], blocks);
-        Vector partial[kInputs];
-        dot(to_signed<kKind>(packed, zeros),
-            to_signed<kKind>(core::bit_cast<Bytes>(core::bit_cast<Words>(packed) >> 4), zeros),
-            operands.x + col * kInputs, partial);
+        values[r][0] = to_signed<kKind>(packed, zeros);
+        values[r][1] = to_signed<kKind>(packed >> 4, zeros);
+      }
+      dot<kRows, kInputs>(values, operands.x + col * kInputs, [&](int r, const Vector(&partial)[kInputs]) __attribute__((always_inline)) {
         const Vector scale = spread(operands.scales + scale_index[r], blocks);
 #pragma GCC unroll 8
         for (int i = 0; i < kInputs; ++i) totals[i][r] = Isa::multiply_add(partial[i], scale, totals[i][r]);
-      }
+      });
     };
     int col = 0;
     for (; col + kStepCols <= cols; col += kStepCols) {
@@ -181,7 +182,7 @@ class NibbleStream {
 
 #pragma GCC unroll 8
     for (int i = 0; i < kInputs; ++i) {
-      const Float4 four = Isa::sum_each(totals[i][0], totals[i][kRows - 1], totals[i][0], totals[i][kRows - 1]) *
+      const Float4 four = Isa::sum_each(totals[i][0], totals[i][1], totals[i][2], totals[i][3]) *
                           (kKind == Kind::e2m1 ? 0.5F : 1);
       std::memcpy(operands.sums + i * kSumStride + first, &four, kRows * sizeof(float));
     }
@@ -189,19 +190,12 @@ class NibbleStream {
 
   /// Gives each group's lanes the value of its block.
   static OCTOMOE_INLINE Vector spread(const float* values, const int (&blocks)[kStepCols / kGroupCols]) {
-    Vector result = F::splat(values + blocks[0]);
-    [&]<int... kGroup>(std::integer_sequence<int, kGroup...>) __attribute__((always_inline)) {
-      ((result = from_group<kGroup + 1>(result, F::splat(values + blocks[kGroup + 1]),
-                                        std::make_integer_sequence<int, kLanes>())),
-       ...);
-    }(std::make_integer_sequence<int, kStepCols / kGroupCols - 1>());
+    Vector result = F::all(values[blocks[0]]);
+#pragma GCC unroll 4
+    for (int group = 1; group < kStepCols / kGroupCols; ++group) {
+      result = Isa::set_group(result, group, values[blocks[group]]);
+    }
     return result;
-  }
-
-  template <int kGroup, int... kLane>
-  static OCTOMOE_INLINE Vector from_group(Vector before, Vector after,
-                                          std::integer_sequence<int, kLane...> /*lanes*/) {
-    return __builtin_shufflevector(before, after, (kLane / 4 < kGroup ? kLane : kLanes + kLane)...);
   }
 
   /// The same 16 bytes throughout a vector.
@@ -215,8 +209,8 @@ class NibbleStream {
 
   /// The values of the low nibbles. Those of E2M1 are doubled, which makes them whole.
   template <Kind kKind>
-  static OCTOMOE_INLINE Bytes to_signed(Bytes packed, Vector zeros) {
-    const Bytes codes = packed & 15;
+  static OCTOMOE_INLINE Bytes to_signed(Words packed, Vector zeros) {
+    const Bytes codes = core::bit_cast<Bytes>(packed) & 15;
     if constexpr (kKind == Kind::with_zeros) return codes - core::bit_cast<Bytes>(zeros);
     if constexpr (kKind == Kind::centred) return codes - core::Int4::kZero;
     return Isa::shuffle(repeated(0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC), codes);
@@ -230,17 +224,27 @@ class NibbleStream {
     return core::bit_cast<Words>(Isa::shuffle(values, repeated(take(0), take(1), take(2), take(3))));
   }
 
-  template <int kInputs>
-  static OCTOMOE_INLINE void dot(Bytes even, Bytes odd, const float* x, Vector (&sums)[kInputs]) {
+  /// Gives take(row, its sum with each input). `values` has each row's even and odd columns.
+  template <int kRows, int kInputs, class Take>
+  static OCTOMOE_INLINE void dot(const Bytes (&values)[kRows][2], const float* x, Take take) {
+    Vector sums[kRows][kInputs];
 #pragma GCC unroll 8
     for (int at = 0; at < kLaneCols; ++at) {
-      const auto weights = __builtin_convertvector(at_top(at % 2 == 0 ? even : odd, at / 2), Vector);
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        const auto weights = __builtin_convertvector(at_top(values[r][at % 2], at / 2), Vector);
 #pragma GCC unroll 8
-      for (int i = 0; i < kInputs; ++i) {
-        const Vector values = F::load(x + i * kStepCols + at * kLanes);
-        sums[i] = at == 0 ? weights * values : Isa::multiply_add(weights, values, sums[i]);
+        for (int i = 0; i < kInputs; ++i) {
+          const Vector input = F::load(x + i * kStepCols + at * kLanes);
+          Vector& sum = sums[r][i];
+          sum = at == 0 ? weights * input : Isa::multiply_add(weights, input, sum);
+          // Keeps the chains side by side. The compiler would finish one before the next.
+          asm volatile("" : "+v"(sum));
+        }
       }
     }
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) take(r, sums[r]);
   }
 };
 
