@@ -272,7 +272,8 @@ void define(nb::module_& module) {
   });
   module.def("cpu_arithmetic_probe", [](int format, int precision) {
     return on_device({}, [&](const Context& context) {
-      return cpu_arithmetic_probe(static_cast<Format>(format), static_cast<Precision>(precision), context);
+      return cpu_arithmetic_probe(static_cast<Format>(format), static_cast<Precision>(precision),
+                                  context);
     });
   });
 }

@@ -23,6 +23,7 @@ OCTOMOE_API void read_probe(const Tensor& buffer, const Context& context = {});
 
 /// Runs independent multiply-adds in registers for some milliseconds, with the instructions that
 /// the CPU kernels use for such a layer, and returns how many operations that was.
-OCTOMOE_API double cpu_arithmetic_probe(Format format, Precision precision, const Context& context = {});
+OCTOMOE_API double cpu_arithmetic_probe(Format format, Precision precision,
+                                        const Context& context = {});
 
 }  // namespace octomoe

@@ -24,6 +24,8 @@ void read_probe(const Tensor& buffer, const Context& context) {
                   static_cast<std::size_t>(bytes.elements()), buffer.device, context);
 }
 
-double cpu_arithmetic_probe(Format format, Precision precision, const Context& context) { return cpu::arithmetic_probe(format, precision, context); }
+double cpu_arithmetic_probe(Format format, Precision precision, const Context& context) {
+  return cpu::arithmetic_probe(format, precision, context);
+}
 
 }  // namespace octomoe

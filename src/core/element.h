@@ -36,11 +36,17 @@ OCTOMOE_INLINE std::uint16_t float_to_bf16(float value) {
 #endif
 }
 
+#ifdef __aarch64__
+using HostFp16 = __fp16;  // GCC 12's C++ has _Float16 on x86 alone.
+#elif !defined(__CUDACC__)
+using HostFp16 = _Float16;
+#endif
+
 OCTOMOE_INLINE float fp16_to_float(std::uint16_t bits) {
 #ifdef __CUDACC__
   return __half2float(__ushort_as_half(bits));
 #else
-  return static_cast<float>(bit_cast<_Float16>(bits));
+  return static_cast<float>(bit_cast<HostFp16>(bits));
 #endif
 }
 
@@ -48,7 +54,7 @@ OCTOMOE_INLINE std::uint16_t float_to_fp16(float value) {
 #ifdef __CUDACC__
   return __half_as_ushort(__float2half_rn(value));
 #else
-  return bit_cast<std::uint16_t>(static_cast<_Float16>(value));
+  return bit_cast<std::uint16_t>(static_cast<HostFp16>(value));
 #endif
 }
 

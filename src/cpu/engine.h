@@ -8,7 +8,11 @@
 #include "core/layer.h"
 
 extern "C" __attribute__((visibility("default"))) int* octomoe_knob(const char* name);  // KNOB
-#define knob(name, otherwise) ([](int o) __attribute__((always_inline)) { static const int* v = octomoe_knob(name); return *v >= 0 ? *v : o; }(otherwise))  // KNOB
+#define knob(name, otherwise)                 \
+  ([](int o) __attribute__((always_inline)) { \
+    static const int* v = octomoe_knob(name); \
+    return *v >= 0 ? *v : o;                  \
+  }(otherwise))  // KNOB
 
 namespace octomoe::cpu {
 

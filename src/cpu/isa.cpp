@@ -12,9 +12,15 @@
 #include <unistd.h>
 #endif
 
-#include <map>  // KNOB
+#include <map>    // KNOB
 #include <mutex>  // KNOB
-extern "C" int* octomoe_knob(const char* name) { static std::map<std::string, int> all; static std::mutex m; std::lock_guard l(m); const char* t = std::getenv((std::string("K_") + name).c_str()); return &all.try_emplace(name, t ? std::atoi(t) : -1).first->second; }  // KNOB
+extern "C" int* octomoe_knob(const char* name) {
+  static std::map<std::string, int> all;
+  static std::mutex m;
+  std::lock_guard l(m);
+  const char* t = std::getenv((std::string("K_") + name).c_str());
+  return &all.try_emplace(name, t ? std::atoi(t) : -1).first->second;
+}  // KNOB
 
 namespace octomoe::cpu {
 namespace {

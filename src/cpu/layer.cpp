@@ -1,9 +1,9 @@
 // The layer on the CPU, in one parallel region with no barrier.
 //
-// Threads claim tokens to stage, then gate/up tasks, then down tasks. A gate/up task is some features
-// of one group, activated before they are stored. A down task is a slice of `hidden` for all the
-// groups, added in their order, and waits for each group only when it gets there. No sum crosses
-// tasks, so the bits do not depend on how the work is cut, or on the number of threads.
+// Threads claim tokens to stage, then gate/up tasks, then down tasks. A gate/up task is some
+// features of one group, activated before they are stored. A down task is a slice of `hidden` for
+// all the groups, added in their order, and waits for each group only when it gets there. No sum
+// crosses tasks, so the bits do not depend on how the work is cut, or on the number of threads.
 #include <algorithm>
 #include <memory>
 #include <optional>
@@ -72,8 +72,8 @@ struct Chunk {
   int group_units = core::ceil_div(lead + layer.intermediate(), unit_features);
 
   Units token_units{{live_tokens, live_tokens, 1, 16, threads}};
-  Units gate_up_units{
-      {groups.count() * group_units, group_units, 1, std::max(1, knob("FEATURES", tile_features) / unit_features), threads}};
+  Units gate_up_units{{groups.count() * group_units, group_units, 1,
+                       std::max(1, knob("FEATURES", tile_features) / unit_features), threads}};
   Units down_units{plan_down()};
   alignas(kLineBytes) int staged = 0;
   // NOLINTEND(*-avoid-const-or-ref-data-members)
@@ -88,7 +88,8 @@ struct Chunk {
   [[nodiscard]] Units::Plan plan_down() const {
     constexpr int kMost = kMaxTileRows / kBlockRows;
     const int units = core::ceil_div(layer.hidden(), kBlockRows);
-    if (groups.rows() <= knob("GUIDED_ROWS", 2) * groups.count()) return {units, units, 1, kMost, threads};
+    if (groups.rows() <= knob("GUIDED_ROWS", 2) * groups.count())
+      return {units, units, 1, kMost, threads};
     const int fitting = knob("TOTALS", 1 << 18) / (batch.tokens * kBlockRows);
     const int rounds = core::ceil_div(units, threads * std::clamp(fitting, 4, kMost));
     const int each = core::ceil_div(units, threads * rounds);
@@ -111,14 +112,16 @@ struct Chunk {
   [[nodiscard]] Tile tile(const Task& task) const {
     const int expert = groups[task.group].expert;
     if (task.is_down) return {&layer.down, nullptr, expert, task.first, task.rows};
-    return {&layer.gate, layer.activation.gated ? &layer.up : nullptr, expert, task.first, task.rows};
+    return {&layer.gate, layer.activation.gated ? &layer.up : nullptr, expert, task.first,
+            task.rows};
   }
 
   [[nodiscard]] Word* x_row(int token) const { return buffers.x + std::int64_t{token} * x_words; }
 
   [[nodiscard]] Inputs h_of(const Group& group) const {
     return {buffers.h + std::int64_t{group.first_row} * h_words, h_words, group.rows,
-            layer.batch_invariant || group.rows > (engine.block_words == 33 ? 0 : knob("DOTTED", engine.most_dotted))};
+            layer.batch_invariant ||
+                group.rows > (engine.block_words == 33 ? 0 : knob("DOTTED", engine.most_dotted))};
   }
 };
 
@@ -190,7 +193,8 @@ class Worker final : Upcoming {
 
   void down() {
     // No later task is wider than a thread's first, so that one's totals serve again while cached.
-    if (totals_ == nullptr) totals_ = chunk_.buffers.totals + std::int64_t{task_.first} * batch_.tokens;
+    if (totals_ == nullptr)
+      totals_ = chunk_.buffers.totals + std::int64_t{task_.first} * batch_.tokens;
     const int width = core::round_up(task_.rows, kBlockRows);
     std::fill_n(totals_, (batch_.combine ? batch_.tokens : 1) * width, 0.0F);
     if (groups_.count() == 0) tile();

@@ -68,7 +68,8 @@ class EveryIsa : public ::testing::TestWithParam<std::tuple<std::string, Storage
     const Storage& storage = std::get<1>(GetParam());
     const auto [tokens, hidden, intermediate] = std::get<2>(GetParam());
     const int odd = storage.bits == 4 ? 1 : 0;  // Nibbles come in pairs.
-    return {tokens, hidden + (hidden & odd), intermediate + (intermediate & odd), storage, precision};
+    return {tokens, hidden + (hidden & odd), intermediate + (intermediate & odd), storage,
+            precision};
   }
 };
 

@@ -71,7 +71,8 @@ class RandomWeight {
 
  private:
   Tensor take(DType dtype, std::int64_t rows, std::int64_t cols) {
-    const std::initializer_list<std::int64_t> bytes = {kExperts, rows, cols, core::size_bytes(dtype)};
+    const std::initializer_list<std::int64_t> bytes = {kExperts, rows, cols,
+                                                       core::size_bytes(dtype)};
     void* data = memory_.emplace_back(DType::uint8, bytes).values().data();
     return Tensor::contiguous(data, dtype, {kExperts, rows, cols});
   }

@@ -123,7 +123,17 @@ def _check_plot(path: Path) -> None:
 
 def _table(results: Results) -> Table:
     title = ", ".join(f"{key} {value}" for key, value in results.machine.items())
-    headings = ["shape", "tokens", "kernel", "us", "x floor", "of read", "of peak", "error", "our speed-up"]
+    headings = [
+        "shape",
+        "tokens",
+        "kernel",
+        "us",
+        "x floor",
+        "of read",
+        "of peak",
+        "error",
+        "our speed-up",
+    ]
     table = Table(*headings, title=title, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for column in table.columns:
         column.justify = "left" if column.header in ("shape", "kernel") else "right"

@@ -89,7 +89,8 @@ class Pass {
 template <class Math>
 OCTOMOE_INLINE void in_passes(const Product& product, Ahead& place) {
   const int count = product.inputs.count;
-  const int steps = core::ceil_div(count, kPassInputs) * core::ceil_div(product.cols, Math::kStepCols);
+  const int steps =
+      core::ceil_div(count, kPassInputs) * core::ceil_div(product.cols, Math::kStepCols);
   const int lines = core::ceil_div(product.lines, steps);
   Ahead ahead = place;
   int first = 0;
@@ -103,7 +104,9 @@ OCTOMOE_INLINE void in_passes(const Product& product, Ahead& place) {
 struct Bf16Math : Bf16Values<Amx> {
   /// With one pass the sums stay in their tiles, and a narrow panel lets decoding overlap them.
   static int panel_cols(const Inputs& inputs) {
-    return !inputs.in_lanes ? knob("DOT_COLS", 256) : inputs.count <= kPassInputs ? knob("FEW_COLS", 256) : knob("MANY_COLS", 512);
+    return !inputs.in_lanes              ? knob("DOT_COLS", 256)
+           : inputs.count <= kPassInputs ? knob("FEW_COLS", 256)
+                                         : knob("MANY_COLS", 512);
   }
 
   static void multiply(const Product& product, Ahead& ahead) {
@@ -117,7 +120,8 @@ struct Bf16Math : Bf16Values<Amx> {
     const bool alone = product.inputs.count <= kPassInputs;
     if (product.opens || !alone) {
       for_each_sum<kBundles>([&]<int kTile>(int bundle, int strip) {
-        product.first ? tiles::zero<kTile>() : tiles::load<kTile>(pass.sums(bundle, strip), kSumStride);
+        product.first ? tiles::zero<kTile>()
+                      : tiles::load<kTile>(pass.sums(bundle, strip), kSumStride);
       });
     }
     const bool streams = product.inputs.count > knob("STREAM_ABOVE", 16);
@@ -149,7 +153,8 @@ struct Int8Math {
     for (int at = 0; at < kStepCols; at += Amx::kLanes) {
       const Vector codes = F::load(values + at);
       if (_mm512_cmpunord_ps_mask(codes, codes) != 0) scale = NAN;
-      _mm512_mask_cvtepi32_storeu_epi8(out + at / 4, 0xFFFF, _mm512_maskz_cvtps_epi32(0xFFFF, codes));
+      _mm512_mask_cvtepi32_storeu_epi8(out + at / 4, 0xFFFF,
+                                       _mm512_maskz_cvtps_epi32(0xFFFF, codes));
     }
     out[kCodeWords] = core::bit_cast<Word>(scale);
   }
@@ -162,7 +167,8 @@ struct Int8Math {
       const std::uint8_t* codes = columns.strip.row(row) + columns.begin;
       Word* target = columns.panel + row * kPanelStride;
       int at = 0;
-      for (; at + kLineBytes < count; at += kLineBytes) F::store(target + at / 4, F::load(codes + at));
+      for (; at + kLineBytes < count; at += kLineBytes)
+        F::store(target + at / 4, F::load(codes + at));
       // Whatever follows meets the inputs' zeros.
       const __mmask64 rest = ~0ULL >> (at + kLineBytes - count);
       _mm512_storeu_si512(target + at / 4, _mm512_maskz_loadu_epi8(rest, codes + at));
@@ -171,12 +177,15 @@ struct Int8Math {
     for (int block = 0; block * kStepCols < count; ++block) {
       alignas(kLineBytes) float scales[kStripRows];
       F::store(scales, F::all(1));
-      if (columns.scaled) read_row_scales<Amx>(columns.strip, columns.begin + block * kStepCols, scales);
+      if (columns.scaled)
+        read_row_scales<Amx>(columns.strip, columns.begin + block * kStepCols, scales);
       F::store(columns.panel + block * kPanelStride + kPanelWords, F::load(scales));
     }
   }
 
-  static void multiply(const Product& product, Ahead& ahead) { in_passes<Int8Math>(product, ahead); }
+  static void multiply(const Product& product, Ahead& ahead) {
+    in_passes<Int8Math>(product, ahead);
+  }
 
   template <int kBundles>
   static OCTOMOE_INLINE void pass(const Product& product, int first, int lines, Ahead& ahead) {
@@ -187,15 +196,19 @@ struct Int8Math {
       pass.template step<false>();
       pass.template step<false>();
       ahead.fetch(lines);
-      for_each_sum<kBundles>([&]<int kTile>(int, int) { tiles::store<kTile>(exact[kTile], kLineWords); });
+      for_each_sum<kBundles>(
+          [&]<int kTile>(int, int) { tiles::store<kTile>(exact[kTile], kLineWords); });
       Vector input_scales[kBundles];
-      for (int bundle = 0; bundle < kBundles; ++bundle) input_scales[bundle] = pass.take_word(bundle);
+      for (int bundle = 0; bundle < kBundles; ++bundle)
+        input_scales[bundle] = pass.take_word(bundle);
       const bool starts = product.first && block == 0;
       for_each_sum<kBundles>([&]<int kTile>(int bundle, int strip) {
-        const Word* scales = product.panel + (strip * kStripRows + block) * kPanelStride + kPanelWords;
+        const Word* scales =
+            product.panel + (strip * kStripRows + block) * kPanelStride + kPanelWords;
         float* sums = pass.sums(bundle, strip);
         for (int row = 0; row < tiles::kRows; ++row, sums += kSumStride) {
-          const Vector term = __builtin_convertvector(exact[kTile][row], Vector) * input_scales[bundle];
+          const Vector term =
+              __builtin_convertvector(exact[kTile][row], Vector) * input_scales[bundle];
           F::store(sums, Amx::multiply_add(term, F::all(core::bit_cast<float>(scales[row])),
                                            starts ? Vector{} : F::load(sums)));
         }
@@ -214,7 +227,8 @@ double spin_tiles() {
   tiles::configure();
   for_each_sum<2>([&]<int kTile>(int, int) { tiles::load<4 + kTile>(operands, kLineWords); });
   for (int round = 0; round < kRounds; ++round) {
-    for_each_sum<2>([]<int kTile>(int, int) { tiles::multiply<kInt8, kTile, 4 + kTile % 2, 6 + kTile / 2>(); });
+    for_each_sum<2>(
+        []<int kTile>(int, int) { tiles::multiply<kInt8, kTile, 4 + kTile % 2, 6 + kTile / 2>(); });
   }
   tiles::release();
   return 2.0 * tiles::kRows * tiles::kRows * (kInt8 ? 64 : 32) * 4 * kRounds;

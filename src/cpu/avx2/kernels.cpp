@@ -31,7 +31,8 @@ struct Avx2 {
   }
 
   static OCTOMOE_INLINE void to_fp16(Vector values, std::uint16_t* halves) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(halves),
+                     _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 
   static OCTOMOE_INLINE Words widen(const std::uint8_t* codes) {
@@ -52,7 +53,8 @@ struct Avx2 {
   }
 
   static OCTOMOE_INLINE Bytes shuffle(Bytes table, Bytes index) {
-    return core::bit_cast<Bytes>(_mm256_shuffle_epi8(core::bit_cast<__m256i>(table), core::bit_cast<__m256i>(index)));
+    return core::bit_cast<Bytes>(
+        _mm256_shuffle_epi8(core::bit_cast<__m256i>(table), core::bit_cast<__m256i>(index)));
   }
 
   static OCTOMOE_INLINE Vector set_group(Vector vector, int /*group*/, const float& value) {

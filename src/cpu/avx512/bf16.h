@@ -1,8 +1,8 @@
 // Activations and decoded weights as BF16, for AVX-512 with BF16 and VBMI. This is the Math of
 // panels.h but for its product, which AMX has a different one of.
 //
-// Codes become BF16 by looking them up in tables held in registers. A scale that changes along a row
-// is built into the table, for one rounding of each weight, so that sums run on across it.
+// Codes become BF16 by looking them up in tables held in registers. A scale that changes along a
+// row is built into the table, for one rounding of each weight, so that sums run on across it.
 #pragma once
 
 #include <immintrin.h>
@@ -76,7 +76,8 @@ class Bf16Values {
       auto* target = reinterpret_cast<std::uint8_t*>(columns.panel + row * kPanelStride);
       int at = 0;
       for (; at + kLineBytes < bytes; at += kLineBytes) F::store(target + at, F::load(source + at));
-      _mm512_storeu_si512(target + at, _mm512_maskz_loadu_epi8(first_bits(bytes - at), source + at));
+      _mm512_storeu_si512(target + at,
+                          _mm512_maskz_loadu_epi8(first_bits(bytes - at), source + at));
     }
     place = ahead;
   }
@@ -127,7 +128,8 @@ class Bf16Values {
 
     OCTOMOE_INLINE void decode(__m512i codes, std::uint16_t* values) const {
       // The interleaves below stay within 128-bit lanes, which this undoes.
-      codes = _mm512_maskz_permutexvar_epi64(0xFF, _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), codes);
+      codes =
+          _mm512_maskz_permutexvar_epi64(0xFF, _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), codes);
       const __m512i size = kInt8 ? _mm512_abs_epi8(codes) : codes;
       __m512i low = _mm512_permutex2var_epi8(low_[0], size, low_[1]);
       __m512i high = _mm512_permutex2var_epi8(high_[0], size, high_[1]);
@@ -169,32 +171,35 @@ class Bf16Values {
       for (last = strip.rows; columns.scaled && block(last - 1) != block(first);) --last;
       const std::int64_t index = scales.row_index(strip.expert, strip.first_row + first);
       int spread = 0;
-      for_each_run(scales, columns.begin, columns.end, [&](int begin, int end, std::int64_t offset) __attribute__((always_inline)) {
-        const ByteTables<Codes> tables(
-            columns.scaled ? core::load_float(scales.data, scales.dtype, index + offset) : 1);
-        const int lines = (columns.row_lines + spread++) / runs;
-        const std::int64_t count = end - begin;
-        const std::uint8_t* codes = strip.row(first) + begin;
-        auto* values = reinterpret_cast<std::uint16_t*>(columns.panel + first * kPanelStride) +
-                       (begin - columns.begin);
-        const bool pads = end == columns.end && (end - columns.begin) % kStepCols != 0;
-        for (int row = first; row < last; ++row, codes += stride, values += 2 * kPanelStride) {
-          ahead.fetch(lines);
-          std::int64_t at = 0;
-          for (; at + 2 * kLineBytes <= count; at += 2 * kLineBytes) {
-            tables.decode(_mm512_loadu_si512(codes + at), values + at);
-            tables.decode(_mm512_loadu_si512(codes + at + kLineBytes), values + at + kLineBytes);
-          }
-          for (; at < count; at += kLineBytes) {
-            const int left = least(static_cast<int>(count - at), kLineBytes);
-            alignas(kLineBytes) std::uint16_t part[kLineBytes];
-            tables.decode(_mm512_maskz_loadu_epi8(first_bits(left), codes + at), part);
-            F::store(values + at, F::load(part));
-            if (left > kStepCols) F::store(values + at + kStepCols, F::load(part + kStepCols));
-          }
-          if (pads) F::store(values + count, Vector{});
-        }
-      });
+      for_each_run(
+          scales, columns.begin, columns.end,
+          [&](int begin, int end, std::int64_t offset) __attribute__((always_inline)) {
+            const ByteTables<Codes> tables(
+                columns.scaled ? core::load_float(scales.data, scales.dtype, index + offset) : 1);
+            const int lines = (columns.row_lines + spread++) / runs;
+            const std::int64_t count = end - begin;
+            const std::uint8_t* codes = strip.row(first) + begin;
+            auto* values = reinterpret_cast<std::uint16_t*>(columns.panel + first * kPanelStride) +
+                           (begin - columns.begin);
+            const bool pads = end == columns.end && (end - columns.begin) % kStepCols != 0;
+            for (int row = first; row < last; ++row, codes += stride, values += 2 * kPanelStride) {
+              ahead.fetch(lines);
+              std::int64_t at = 0;
+              for (; at + 2 * kLineBytes <= count; at += 2 * kLineBytes) {
+                tables.decode(_mm512_loadu_si512(codes + at), values + at);
+                tables.decode(_mm512_loadu_si512(codes + at + kLineBytes),
+                              values + at + kLineBytes);
+              }
+              for (; at < count; at += kLineBytes) {
+                const int left = least(static_cast<int>(count - at), kLineBytes);
+                alignas(kLineBytes) std::uint16_t part[kLineBytes];
+                tables.decode(_mm512_maskz_loadu_epi8(first_bits(left), codes + at), part);
+                F::store(values + at, F::load(part));
+                if (left > kStepCols) F::store(values + at + kStepCols, F::load(part + kStepCols));
+              }
+              if (pads) F::store(values + count, Vector{});
+            }
+          });
     }
     place = ahead;
   }
@@ -216,7 +221,8 @@ class Bf16Values {
     }
 
     [[nodiscard]] OCTOMOE_INLINE Vector spread(Vector of_blocks) const {
-      return _mm512_maskz_permutexvar_ps(0xFFFF, core::bit_cast<__m512i>(block_of_group), of_blocks);
+      return _mm512_maskz_permutexvar_ps(0xFFFF, core::bit_cast<__m512i>(block_of_group),
+                                         of_blocks);
     }
 
     [[nodiscard]] OCTOMOE_INLINE Words bytes(const std::uint8_t* first) const {
@@ -224,7 +230,8 @@ class Bf16Values {
           _mm512_maskz_cvtepu8_epi32(0xFFFF, _mm_maskz_loadu_epi8(first_bits(blocks), first)));
     }
 
-    [[nodiscard]] OCTOMOE_INLINE Vector scales(const core::Scales& all, std::int64_t row_index) const {
+    [[nodiscard]] OCTOMOE_INLINE Vector scales(const core::Scales& all,
+                                               std::int64_t row_index) const {
       const auto* first = static_cast<const std::uint8_t*>(all.data) +
                           (row_index + first_block * all.col_stride) * core::size_bytes(all.dtype);
       const auto mask = static_cast<__mmask16>(first_bits(blocks));
@@ -241,7 +248,8 @@ class Bf16Values {
         const __m256i halves = _mm256_maskz_loadu_epi16(mask, first);
         values = all.dtype == DType::fp16
                      ? _mm512_maskz_cvtph_ps(0xFFFF, halves)
-                     : F::of_bits(core::bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, halves)) << 16);
+                     : F::of_bits(core::bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, halves))
+                                  << 16);
       }
       // Rounding by addition could carry out of some NaNs' bits.
       return spread(F::magnitude(values) <= INFINITY ? values : F::all(NAN));
@@ -255,12 +263,14 @@ class Bf16Values {
       for (int block = 0; matrix.zeros.col_stride != 1 && block < blocks; ++block) {
         codes[block] = first[block * matrix.zeros.col_stride];
       }
-      codes = codes >> static_cast<int>(matrix.zero_shift(row)) & static_cast<int>(matrix.zero_mask());
+      codes =
+          codes >> static_cast<int>(matrix.zero_shift(row)) & static_cast<int>(matrix.zero_mask());
       return spread(__builtin_convertvector(codes, Vector));
     }
   };
 
-  /// Each kStepCols columns of a row get a table of 16 FP32 values, whose high halves are looked up.
+  /// Each kStepCols columns of a row get a table of 16 FP32 values, whose high halves are looked
+  /// up.
   template <class Codes>
   static void decode_nibbles(const Columns& columns, Ahead& ahead) {
     const Strip& strip = columns.strip;
@@ -271,8 +281,9 @@ class Bf16Values {
     Vector zeros[kStripRows];
     for (int r = 0; r < strip.rows; ++r) {
       const int row = strip.first_row + r;
-      scales[r] = columns.scaled ? groups.scales(matrix.scales, matrix.scales.row_index(strip.expert, row))
-                                 : F::all(1);
+      scales[r] = columns.scaled
+                      ? groups.scales(matrix.scales, matrix.scales.row_index(strip.expert, row))
+                      : F::all(1);
       if (own_zeros) zeros[r] = groups.zeros(strip, row, columns.begin);
     }
     constexpr Vector kCodes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -299,9 +310,12 @@ class Bf16Values {
     static constexpr auto kBytes =
         table<std::uint16_t>([](int lane) { return lane / 2 << 8U | 0x80; });
     const __m512i bytes = _mm512_loadu_si512(&kBytes);
-    const auto decode = [&](__m128i codes, Words values, __mmask32 mask) __attribute__((always_inline)) {
-      const __m512i spread = _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, codes), bytes);
-      const __m512i index = _mm512_srlv_epi16(spread, _mm512_set1_epi32(11 << 16 | 7)) | _mm512_set1_epi16(1);
+    const auto decode = [&](__m128i codes, Words values,
+                            __mmask32 mask) __attribute__((always_inline)) {
+      const __m512i spread =
+          _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, codes), bytes);
+      const __m512i index =
+          _mm512_srlv_epi16(spread, _mm512_set1_epi32(11 << 16 | 7)) | _mm512_set1_epi16(1);
       return _mm512_maskz_permutexvar_epi16(mask, index, core::bit_cast<__m512i>(values));
     };
     const std::int64_t whole = (columns.end - columns.begin) / kStepCols;

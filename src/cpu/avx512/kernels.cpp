@@ -14,7 +14,8 @@ struct Avx512 : Avx512Vectors {
 
   using Bytes = std::int8_t __attribute__((vector_size(64)));
   static OCTOMOE_INLINE Bytes shuffle(Bytes table, Bytes index) {
-    return core::bit_cast<Bytes>(_mm512_shuffle_epi8(core::bit_cast<__m512i>(table), core::bit_cast<__m512i>(index)));
+    return core::bit_cast<Bytes>(
+        _mm512_shuffle_epi8(core::bit_cast<__m512i>(table), core::bit_cast<__m512i>(index)));
   }
 
   static OCTOMOE_INLINE Vector set_group(Vector vector, int group, const float& value) {

@@ -54,9 +54,9 @@ class Activation {
   /// fit is good to 4e-7, until erfc underflows.
   static OCTOMOE_INLINE Vector erfc(Vector z) {
     const Vector t = 2 / (2 + F::magnitude(z));
-    const Vector fit = polynomial(t, 0.0505670725F, -0.420332672F, 1.20106435F, -1.47551791F,
-                                  0.647240402F, -0.152252613F, 0.418932695F, 0.99563321F,
-                                  -1.26533483F);
+    const Vector fit =
+        polynomial(t, 0.0505670725F, -0.420332672F, 1.20106435F, -1.47551791F, 0.647240402F,
+                   -0.152252613F, 0.418932695F, 0.99563321F, -1.26533483F);
     const Vector tail = t * exp(fit - z * z);
     return z < 0 ? 2 - tail : tail;
   }

@@ -1,5 +1,5 @@
-// Prefetching the next block's weights into L2, a few lines at a time, while this block is worked on.
-// Rows are decoded side by side, but memory is fastest when asked in address order.
+// Prefetching the next block's weights into L2, a few lines at a time, while this block is worked
+// on. Rows are decoded side by side, but memory is fastest when asked in address order.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,8 @@ struct Run {
 /// A place in a list of runs. A loop takes a copy, which then stays in registers.
 class Ahead {
  public:
-  OCTOMOE_INLINE explicit Ahead(const Run* runs) : run_(runs), at_(runs->begin), left_(runs->lines) {}
+  OCTOMOE_INLINE explicit Ahead(const Run* runs)
+      : run_(runs), at_(runs->begin), left_(runs->lines) {}
 
   OCTOMOE_INLINE void fetch(int lines) {
     for (; lines > 0 && left_ > 0; --lines) {

@@ -41,8 +41,9 @@ void read_row_scales(const Strip& strip, int col, float* values) {
     for (int row = 0; row < kStripRows; ++row) values[row] = shared;
   } else if (scales.block_rows == 1) {
     const std::int64_t first = scales.index(strip.expert, strip.first_row, col);
-    Floats<Isa>::read(static_cast<const char*>(scales.data) + first * core::size_bytes(scales.dtype),
-                      scales.dtype, scales.row_step * scales.row_stride, strip.rows, values);
+    Floats<Isa>::read(
+        static_cast<const char*>(scales.data) + first * core::size_bytes(scales.dtype),
+        scales.dtype, scales.row_step * scales.row_stride, strip.rows, values);
   } else {
     for (int row = 0; row < strip.rows; ++row) values[row] = at(row);
   }
@@ -89,15 +90,18 @@ struct Decoder {
     const auto store = [values, first = columns.begin](int col, Vector vector) {
       Floats<Isa>::store(values + (col - first), vector);
     };
-    for_each_run(matrix.scales, columns.begin, columns.end, [&](int col, int end, std::int64_t offset) {
-      const float scale = columns.scaled ? factor(matrix.scales, scale_index + offset) : kFactor;
-      const float zero = matrix.zero<F>(expert, row, col);
+    for_each_run(matrix.scales, columns.begin, columns.end,
+                 [&](int col, int end, std::int64_t offset) {
+                   const float scale =
+                       columns.scaled ? factor(matrix.scales, scale_index + offset) : kFactor;
+                   const float zero = matrix.zero<F>(expert, row, col);
 #pragma GCC unroll 2
-      for (; col + Isa::kLanes <= end; col += Isa::kLanes) {
-        store(col, decode(codes + bytes(col), zero) * scale);
-      }
-      if (col < end) store(col, decode_part(codes + bytes(col), end - col, zero) * scale);
-    });
+                   for (; col + Isa::kLanes <= end; col += Isa::kLanes) {
+                     store(col, decode(codes + bytes(col), zero) * scale);
+                   }
+                   if (col < end)
+                     store(col, decode_part(codes + bytes(col), end - col, zero) * scale);
+                 });
     store(columns.end, Vector{});
   }
 

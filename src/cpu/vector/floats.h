@@ -34,7 +34,9 @@ struct Floats {
   static OCTOMOE_INLINE Vector all(float value) { return value - Vector{}; }
   static OCTOMOE_INLINE Words bits(Vector vector) { return core::bit_cast<Words>(vector); }
   static OCTOMOE_INLINE Vector of_bits(Words words) { return core::bit_cast<Vector>(words); }
-  static OCTOMOE_INLINE Vector magnitude(Vector vector) { return of_bits(bits(vector) & INT32_MAX); }
+  static OCTOMOE_INLINE Vector magnitude(Vector vector) {
+    return of_bits(bits(vector) & INT32_MAX);
+  }
 
   /// This and at_least keep a NaN in `value`.
   static OCTOMOE_INLINE Vector at_most(Vector value, float limit) {
@@ -56,7 +58,8 @@ struct Floats {
   static OCTOMOE_INLINE void transpose(Vector (&rows)[kLanes]) { swap_corners<kLanes / 2>(rows); }
 
   /// Reads `count` elements, `stride` apart, from `first`.
-  [[gnu::noinline]] static void read(const void* first, DType dtype, std::int64_t stride, int count, float* values) {
+  [[gnu::noinline]] static void read(const void* first, DType dtype, std::int64_t stride, int count,
+                                     float* values) {
     int at = 0;
     const auto by_vectors = [&](auto decode) {
       const auto* bytes = static_cast<const std::uint8_t*>(first);
@@ -107,7 +110,8 @@ struct Floats {
     // NOLINTNEXTLINE(modernize-use-using): GCC drops a dependent attribute from an alias.
     typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
     const Words words = bits(magnitude(vector) <= INFINITY ? vector : all(NAN));
-    const Halves rounded = __builtin_convertvector((words + 0x7FFF + (words >> 16 & 1)) >> 16, Halves);
+    const Halves rounded =
+        __builtin_convertvector((words + 0x7FFF + (words >> 16 & 1)) >> 16, Halves);
     std::memcpy(halves, &rounded, sizeof(rounded));
   }
 
@@ -128,8 +132,10 @@ struct Floats {
                                         std::integer_sequence<int, kLane...> /*lanes*/) {
     const Vector a = upper;
     const Vector b = lower;
-    upper = __builtin_shufflevector(a, b, ((kLane & kSide) != 0 ? kLanes + kLane - kSide : kLane)...);
-    lower = __builtin_shufflevector(a, b, ((kLane & kSide) != 0 ? kLanes + kLane : kLane + kSide)...);
+    upper =
+        __builtin_shufflevector(a, b, ((kLane & kSide) != 0 ? kLanes + kLane - kSide : kLane)...);
+    lower =
+        __builtin_shufflevector(a, b, ((kLane & kSide) != 0 ? kLanes + kLane : kLane + kSide)...);
   }
 };
 

@@ -19,10 +19,14 @@ struct Fp32Math {
 
   static constexpr int words(int cols) { return cols; }
   /// A stream may read a vector at any column.
-  static constexpr int padded_cols(int cols) { return core::round_up(cols, kLineWords) + kLineWords; }
+  static constexpr int padded_cols(int cols) {
+    return core::round_up(cols, kLineWords) + kLineWords;
+  }
   static int panel_cols(const Inputs& inputs) { return inputs.in_lanes ? 128 : kPanelWords; }
 
-  static OCTOMOE_INLINE Vector dot(Vector a, Vector b, Vector c) { return Isa::multiply_add(a, b, c); }
+  static OCTOMOE_INLINE Vector dot(Vector a, Vector b, Vector c) {
+    return Isa::multiply_add(a, b, c);
+  }
 
   static OCTOMOE_INLINE void encode(const float* values, int count, float scale, Word* out) {
     for (int at = 0; at < count; at += kStepCols) F::store(out + at, F::load(values + at) * scale);

@@ -3,8 +3,8 @@
 // A step takes a whole vector of codes, so each lane has eight columns of a row. They become signed
 // bytes, and each in turn moves to the top of its word and converts. The inputs are rearranged to
 // match, once for a tile. Beside what stream.h names, the Isa has
-//   Bytes, shuffle(table, index)    pshufb: a look-up within each 16 bytes, or 0 for a negative index
-//   set_group(vector, n, value)     gives the value to lanes 4n to 4n + 3, for n from 1
+//   Bytes, shuffle(table, index)    pshufb: a look-up within each 16 bytes, or 0 for a negative
+//   index set_group(vector, n, value)     gives the value to lanes 4n to 4n + 3, for n from 1
 #pragma once
 
 #include <cstdint>
@@ -164,11 +164,14 @@ class NibbleStream {
         values[r][0] = to_signed<kKind>(packed, zeros);
         values[r][1] = to_signed<kKind>(packed >> 4, zeros);
       }
-      dot<kRows, kInputs>(values, operands.x + col * kInputs, [&](int r, const Vector(&partial)[kInputs]) __attribute__((always_inline)) {
-        const Vector scale = spread(operands.scales + scale_index[r], blocks);
+      dot<kRows, kInputs>(
+          values, operands.x + col * kInputs,
+          [&](int r, const Vector(&partial)[kInputs]) __attribute__((always_inline)) {
+            const Vector scale = spread(operands.scales + scale_index[r], blocks);
 #pragma GCC unroll 8
-        for (int i = 0; i < kInputs; ++i) totals[i][r] = Isa::multiply_add(partial[i], scale, totals[i][r]);
-      });
+            for (int i = 0; i < kInputs; ++i)
+              totals[i][r] = Isa::multiply_add(partial[i], scale, totals[i][r]);
+          });
     };
     int col = 0;
     for (; col + kStepCols <= cols; col += kStepCols) {
@@ -189,7 +192,8 @@ class NibbleStream {
   }
 
   /// Gives each group's lanes the value of its block.
-  static OCTOMOE_INLINE Vector spread(const float* values, const int (&blocks)[kStepCols / kGroupCols]) {
+  static OCTOMOE_INLINE Vector spread(const float* values,
+                                      const int (&blocks)[kStepCols / kGroupCols]) {
     Vector result = F::all(values[blocks[0]]);
 #pragma GCC unroll 4
     for (int group = 1; group < kStepCols / kGroupCols; ++group) {
@@ -199,11 +203,13 @@ class NibbleStream {
   }
 
   /// The same 16 bytes throughout a vector.
-  static OCTOMOE_INLINE Bytes repeated(std::uint32_t a, std::uint32_t b, std::uint32_t c, std::uint32_t d) {
+  static OCTOMOE_INLINE Bytes repeated(std::uint32_t a, std::uint32_t b, std::uint32_t c,
+                                       std::uint32_t d) {
     const std::uint32_t four[] = {a, b, c, d};
     Words words = {};
 #pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) words[lane] = static_cast<std::int32_t>(four[lane % 4]);
+    for (int lane = 0; lane < kLanes; ++lane)
+      words[lane] = static_cast<std::int32_t>(four[lane % 4]);
     return core::bit_cast<Bytes>(words);
   }
 
@@ -221,7 +227,8 @@ class NibbleStream {
     if (byte == 0) return words << 24;
     if (byte == 3) return words & ~0xFFFFFF;
     const auto take = [&](unsigned word) { return (4 * word + byte) << 24U | 0x808080U; };
-    return core::bit_cast<Words>(Isa::shuffle(values, repeated(take(0), take(1), take(2), take(3))));
+    return core::bit_cast<Words>(
+        Isa::shuffle(values, repeated(take(0), take(1), take(2), take(3))));
   }
 
   /// Gives take(row, its sum with each input). `values` has each row's even and odd columns.

@@ -54,7 +54,8 @@ class Panels {
     const bool arranges = inputs.in_lanes && inputs.data == nullptr;
     const int span = arranges ? span_cols(cols, inputs.count) : cols;
     Product product = {};
-    product.inputs = arranges ? Inputs{scratch.arranged, Math::words(span), inputs.count, true} : inputs;
+    product.inputs =
+        arranges ? Inputs{scratch.arranged, Math::words(span), inputs.count, true} : inputs;
     product.rows = rows;
 
     for (int begin = 0; begin < cols; begin += span) {

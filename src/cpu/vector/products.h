@@ -31,8 +31,9 @@ class Products {
     for (int first = 0; first < count;) {
       const int bundles = core::ceil_div(count - first, kLanes);
       const int taken = bundles == 4 ? 2 : least(bundles, 3);
-      (taken == 3 ? across_lanes<3> : taken == 2 ? across_lanes<2> : across_lanes<1>)(
-          product, first, lines, ahead);
+      (taken == 3   ? across_lanes<3>
+       : taken == 2 ? across_lanes<2>
+                    : across_lanes<1>)(product, first, lines, ahead);
       first += taken * kLanes;
     }
   }
@@ -76,7 +77,8 @@ class Products {
         for (int r = 0; r < kRows; ++r) {
           const Vector weight = F::load(weights + r * kPanelStride + word);
 #pragma GCC unroll 8
-          for (int i = 0; i < kInputs; ++i) partial[i][r] = Math::dot(weight, values[i], partial[i][r]);
+          for (int i = 0; i < kInputs; ++i)
+            partial[i][r] = Math::dot(weight, values[i], partial[i][r]);
         }
       }
 #pragma GCC unroll 8
@@ -86,7 +88,8 @@ class Products {
           float* sums = product.sums + (first + i) * kSumStride + row + r;
           Float4 four = {};
           if (!product.first) std::memcpy(&four, sums, sizeof(four));
-          four += Isa::sum_each(partial[i][r], partial[i][r + 1], partial[i][r + 2], partial[i][r + 3]);
+          four +=
+              Isa::sum_each(partial[i][r], partial[i][r + 1], partial[i][r + 2], partial[i][r + 3]);
           std::memcpy(sums, &four, sizeof(four));
         }
       }
@@ -127,12 +130,14 @@ class Products {
           }
           for_each<kBundles, kRows>([&](int b, int r) __attribute__((always_inline)) {
             const auto weight = static_cast<std::int32_t>(weights[r * kPanelStride + word]);
-            partial[b][r] = Math::dot(values[b], F::of_bits(typename Isa::Words{} + weight), partial[b][r]);
+            partial[b][r] =
+                Math::dot(values[b], F::of_bits(typename Isa::Words{} + weight), partial[b][r]);
           });
         }
       }
-      for_each<kBundles, kRows>(
-          [&](int b, int r) __attribute__((always_inline)) { F::store(sums(b, r), partial[b][r]); });
+      for_each<kBundles, kRows>([&](int b, int r) __attribute__((always_inline)) {
+        F::store(sums(b, r), partial[b][r]);
+      });
     }
     place = ahead;
   }

@@ -33,7 +33,8 @@ class RowSteps {
       float scale = x.scales ? x.scales.at(0, begin / kBlock) : 1;
       if (layer.rounds(x.values.dtype)) {
         if (x.scales) {
-          for (int at = 0; at < count; at += kLanes) F::store(values + at, F::load(values + at) * scale);
+          for (int at = 0; at < count; at += kLanes)
+            F::store(values + at, F::load(values + at) * scale);
         }
         scale = round(layer.down.format, values, count);
       }
@@ -66,7 +67,8 @@ class RowSteps {
           Math::encode(values, padded, scale, h.in_lanes ? words[input - first] : own);
           rows[input - first] = words[input - first];
         }
-        if (h.in_lanes) Bundle<Isa>(h, first, Math::words(col)).fill(rows, 0, Math::words(padded), 0);
+        if (h.in_lanes)
+          Bundle<Isa>(h, first, Math::words(col)).fill(rows, 0, Math::words(padded), 0);
       }
     }
   }
@@ -138,7 +140,8 @@ class RowSteps {
       sizes = size > sizes ? size : sizes;
     }
     float largest = 0;
-    for (int lane = 0; lane < kLanes; ++lane) largest = sizes[lane] > largest ? sizes[lane] : largest;
+    for (int lane = 0; lane < kLanes; ++lane)
+      largest = sizes[lane] > largest ? sizes[lane] : largest;
     const float scale = core::activation_scale(format, largest);
     const float factor = core::fp8_inverse_scale(scale);
     for (int at = 0; at < count; at += kLanes) {

@@ -47,7 +47,8 @@ class Stream {
 
   /// Past the strip's last row it repeats that row; the sums have room for the surplus.
   template <class F, int kRows, int kInputs>
-  static void stream_rows(const Strip& strip, int first, const RowsAhead<kRows> ahead, const Word* const* inputs, float* sums) {
+  static void stream_rows(const Strip& strip, int first, const RowsAhead<kRows> ahead,
+                          const Word* const* inputs, float* sums) {
     const core::Matrix& matrix = *strip.matrix;
     using Codes = Decoder<Isa, F>;
     constexpr int kLineCols = kLineBytes * 8 / F::kBits;
@@ -72,7 +73,8 @@ class Stream {
           const Vector weights = decode(codes[r] + Codes::bytes(at), zeros[r]);
 #pragma GCC unroll 8
           for (int i = 0; i < kInputs; ++i) {
-            partial[i][r] = Isa::multiply_add(weights, Floats<Isa>::load(inputs[i] + at), partial[i][r]);
+            partial[i][r] =
+                Isa::multiply_add(weights, Floats<Isa>::load(inputs[i] + at), partial[i][r]);
           }
         }
       };

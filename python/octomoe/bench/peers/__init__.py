@@ -37,7 +37,9 @@ def left_out_on_error(name: str, where: str) -> Iterator[None]:
         warnings.warn(f"{name} is left out of {where}: {error!r}", stacklevel=3)
 
 
-def contenders(libraries: Iterable[str], copies: Sequence[om.Experts], where: str) -> list[Contender]:
+def contenders(
+    libraries: Iterable[str], copies: Sequence[om.Experts], where: str
+) -> list[Contender]:
     found = []
     for library in libraries:
         if library == "pytorch" or copies[0].down.format == "fp8":
