@@ -93,7 +93,7 @@ def _layer(fused_moe: Any, config: Any, experts: om.Experts) -> Layer:
 
 def contenders(copies: Sequence[om.Experts]) -> list[Contender]:
     if not copies[0].down.data.is_cuda:
-        importlib.import_module("vllm._C")
+        importlib.import_module("vllm._custom_ops")  # Loads the kernels that this CPU can run.
         return [packed_cpu.contender("vllm", torch.ops._C, copies)]
     package = f"vllm.{_FOLDER.replace('/', '.')}"
     try:
