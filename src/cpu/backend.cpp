@@ -11,14 +11,16 @@ namespace {
 
 class CpuBackend final : public core::Backend {
  public:
-  [[nodiscard]] core::Choice plan(const core::Layer& layer, int /*tokens*/, int top_k,
+  [[nodiscard]] core::Choice plan(const core::Layer& layer, int tokens, int top_k,
                                   const Tuning& /*tuning*/) const override {
     const bool a8 = layer.precision == Precision::a8;
-    return {.kernel = best_level().engine_for(layer).name,
-            .reason = "the fastest for these weights that this CPU has and OCTOMOE_CPU_ISA allows",
+    const bool few_rows =
+        !layer.batch_invariant && std::int64_t{tokens} * top_k <= layer.subset.total;
+    return {.kernel = best_level().engine_for(layer, few_rows).name,
+            .reason = "the fastest for this work that this CPU has and OCTOMOE_CPU_ISA allows",
             .precision = a8 ? Precision::a8 : Precision::a16,
             .chunk_tokens = max_chunk_tokens(layer, top_k),
-            .variant = 0};
+            .variant = few_rows ? 1 : 0};
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const core::Layer& layer, int tokens,
@@ -26,9 +28,10 @@ class CpuBackend final : public core::Backend {
     return layer_workspace_bytes(layer, std::min(tokens, max_chunk_tokens(layer, top_k)), top_k);
   }
 
-  void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& /*choice*/,
+  void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& choice,
            std::byte* workspace, const Context& context) const override {
-    run_layer(best_level().engine_for(layer), layer, batch, workspace, core::thread_count(context));
+    const Engine& engine = best_level().engine_for(layer, choice.variant != 0);
+    run_layer(engine, layer, batch, workspace, core::thread_count(context));
   }
 
   void route(const core::Routing& routing, Device /*device*/,

@@ -7,13 +7,6 @@
 #include "core/batch.h"
 #include "core/layer.h"
 
-extern "C" __attribute__((visibility("default"))) int* octomoe_knob(const char* name);  // KNOB
-#define knob(name, otherwise)                 \
-  ([](int o) __attribute__((always_inline)) { \
-    static const int* v = octomoe_knob(name); \
-    return *v >= 0 ? *v : o;                  \
-  }(otherwise))  // KNOB
-
 namespace octomoe::cpu {
 
 /// Activations are held in words: one FP32 value, two of BF16, or four INT8 codes.

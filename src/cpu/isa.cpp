@@ -12,16 +12,6 @@
 #include <unistd.h>
 #endif
 
-#include <map>    // KNOB
-#include <mutex>  // KNOB
-extern "C" int* octomoe_knob(const char* name) {
-  static std::map<std::string, int> all;
-  static std::mutex m;
-  std::lock_guard l(m);
-  const char* t = std::getenv((std::string("K_") + name).c_str());
-  return &all.try_emplace(name, t ? std::atoi(t) : -1).first->second;
-}  // KNOB
-
 namespace octomoe::cpu {
 namespace {
 
@@ -47,7 +37,7 @@ Levels detect_levels() {
   levels[3] = {"avx512", read_avx512, &kAvx512, &kAvx512};
   if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi")) return levels;
   // Intel's BF16 dot product has half the rate of its FP32 multiply-add, and AMD's has twice.
-  if (knob("INTEL_BF16", 0) || !__builtin_cpu_is("intel")) levels[3].fastest = &kAvx512Bf16;
+  if (!__builtin_cpu_is("intel")) levels[3].fastest = &kAvx512Bf16;
   if (__builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8")) {
     levels[4] = {"amx", read_avx512, &kAvx512, &kAmxBf16, &kAmxInt8};
   }
@@ -74,13 +64,17 @@ const Engine& Level::engine_for(Format format, Precision precision) const {
   return format == Format::int8 && precision == Precision::a8 && int8 != nullptr ? *int8 : *fastest;
 }
 
-const Engine& Level::engine_for(const core::Layer& layer) const {
+const Engine& Level::engine_for(const core::Layer& layer, bool few_rows) const {
   const std::array matrices = {&layer.gate, &layer.up, &layer.down};
   const auto is_fp32 = [](const core::Matrix* matrix) { return matrix->format == Format::fp32; };
   const auto sums_in_integers = [](const core::Matrix* matrix) {
     return matrix->scales.constant_over_cols(core::kActivationBlock);
   };
   if (std::ranges::any_of(matrices, is_fp32)) return *fp32;
+  // With about a row for each expert, decoding in registers beats AMX's panels by up to 1.7 times.
+  // FP8 and BF16 keep up with memory either way.
+  const bool streams = few_rows && !layer.has_only(Format::fp8) && !layer.has_only(Format::bf16);
+  if (streams && has_tiles()) return *fp32;
   if (!std::ranges::all_of(matrices, sums_in_integers) || layer.h_lead() != 0) return *fastest;
   return engine_for(layer.down.format, layer.precision);
 }
@@ -96,7 +90,7 @@ const Level& best_level() {
                                   "\", but must be portable, avx2, avx512f, avx512 or amx."));
     }
   }
-  if (kLevels[level].int8 != nullptr && !may_use_tiles()) --level;
+  if (kLevels[level].has_tiles() && !may_use_tiles()) --level;
   while (kLevels[level].fp32 == nullptr) --level;
   return kLevels[level];
 }

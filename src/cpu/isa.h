@@ -29,8 +29,9 @@ struct Level {
   const Engine* fastest = nullptr;
   const Engine* int8 = nullptr;  ///< For INT8 weights and activations, if there is one.
 
+  [[nodiscard]] bool has_tiles() const { return int8 != nullptr; }
   [[nodiscard]] const Engine& engine_for(Format format, Precision precision) const;
-  [[nodiscard]] const Engine& engine_for(const core::Layer& layer) const;
+  [[nodiscard]] const Engine& engine_for(const core::Layer& layer, bool few_rows) const;
 };
 
 /// The best that this CPU has, capped by OCTOMOE_CPU_ISA.

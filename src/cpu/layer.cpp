@@ -23,6 +23,9 @@ constexpr std::int64_t kChunkBytes = std::int64_t{1} << 30U;
 /// Enough to be bound by arithmetic. More would only push a down task's totals further out of L2.
 constexpr int kChunkSlots = 1 << 15;
 
+/// A down task's totals aim for this many floats. Four times as many were slower on a Xeon.
+constexpr int kCachedTotals = 1 << 16;
+
 /// With room for a row's zeros, and for a vector read from its end.
 int row_words(int cols, int block_words = core::kActivationBlock) {
   const int blocks = core::ceil_div(cols, core::kActivationBlock);
@@ -72,8 +75,8 @@ struct Chunk {
   int group_units = core::ceil_div(lead + layer.intermediate(), unit_features);
 
   Units token_units{{live_tokens, live_tokens, 1, 16, threads}};
-  Units gate_up_units{{groups.count() * group_units, group_units, 1,
-                       std::max(1, knob("FEATURES", tile_features) / unit_features), threads}};
+  Units gate_up_units{
+      {groups.count() * group_units, group_units, 1, tile_features / unit_features, threads}};
   Units down_units{plan_down()};
   alignas(kLineBytes) int staged = 0;
   // NOLINTEND(*-avoid-const-or-ref-data-members)
@@ -88,9 +91,8 @@ struct Chunk {
   [[nodiscard]] Units::Plan plan_down() const {
     constexpr int kMost = kMaxTileRows / kBlockRows;
     const int units = core::ceil_div(layer.hidden(), kBlockRows);
-    if (groups.rows() <= knob("GUIDED_ROWS", 2) * groups.count())
-      return {units, units, 1, kMost, threads};
-    const int fitting = knob("TOTALS", 1 << 18) / (batch.tokens * kBlockRows);
+    if (groups.rows() <= 2 * groups.count()) return {units, units, 1, kMost, threads};
+    const int fitting = kCachedTotals / (batch.tokens * kBlockRows);
     const int rounds = core::ceil_div(units, threads * std::clamp(fitting, 4, kMost));
     const int each = core::ceil_div(units, threads * rounds);
     return {units, units, each, each, threads};
@@ -120,8 +122,7 @@ struct Chunk {
 
   [[nodiscard]] Inputs h_of(const Group& group) const {
     return {buffers.h + std::int64_t{group.first_row} * h_words, h_words, group.rows,
-            layer.batch_invariant ||
-                group.rows > (engine.block_words == 33 ? 0 : knob("DOTTED", engine.most_dotted))};
+            layer.batch_invariant || group.rows > engine.most_dotted};
   }
 };
 

@@ -86,8 +86,8 @@ double error_of(const Case& c, const Guarded<double>& expected, int first_token,
 }
 
 /// The kernels that are not named for BF16 compute in FP32.
-double tolerance(const Case& c) {
-  return c.experts.explain(1, kTopK).kernel.ends_with("bf16") ? 0.01 : 1e-5;
+double tolerance(const Case& c, int top_k) {
+  return c.experts.explain(c.tokens(), top_k).kernel.ends_with("bf16") ? 0.01 : 1e-5;
 }
 
 TEST_P(EveryIsa, MatchesTheReferenceInEveryRow) {
@@ -98,7 +98,7 @@ TEST_P(EveryIsa, MatchesTheReferenceInEveryRow) {
   moe(c.x.tensor(), c.logits.tensor(), c.router, c.experts, c.out.tensor(), c.workspace.tensor());
 
   for (int token = 0; token < c.tokens(); ++token) {
-    EXPECT_LT(error_of(c, expected, token, 1), tolerance(c)) << "token " << token;
+    EXPECT_LT(error_of(c, expected, token, 1), tolerance(c, kTopK)) << "token " << token;
   }
 }
 
@@ -122,7 +122,7 @@ TEST_P(EveryIsa, GroupedClampsItsCountsAndLeavesOtherRows) {
   for (int token = 0; token <= last; ++token) {
     const double error = error_of(c, expected, token, 1);
     const bool claimed = token < last / 2 || token == last;
-    EXPECT_TRUE(claimed ? error < tolerance(c) : std::isnan(error)) << token << ": " << error;
+    EXPECT_TRUE(claimed ? error < tolerance(c, 1) : std::isnan(error)) << token << ": " << error;
   }
 }
 

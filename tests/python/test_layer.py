@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import octomoe as om
 from cases import assert_right, make_case, row_errors
 from conftest import Backend
+from octomoe import _native
 from variants import VARIANTS
 
 
@@ -52,6 +53,16 @@ def test_each_small_row_count_in_other_formats(backend, description):
     sizes = {"hidden": 416, "intermediate": 166}
     case = make_case(backend, tokens=len(ids), experts=14, top_k=1, **sizes, **description)
     case.ids = ids[:, None].to(backend.device)
+    assert_right(case)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_amx_leaves_the_fewest_rows_of_some_formats_to_vectors(format):
+    if _native.cpu_isa() != "amx":
+        pytest.skip("this CPU has no amx")
+    case = make_case(Backend("cpu", "a16"), tokens=2, format=format)
+    few, more = (case.experts.explain(tokens, 2).kernel for tokens in (2, 3))
+    assert (few, more) == ("cpu_amx_bf16" if format == "fp8" else "cpu_avx512", "cpu_amx_bf16")
     assert_right(case)
 
 

@@ -12,7 +12,6 @@
 #include "cpu/avx512/vectors.h"
 #include "cpu/isa.h"
 #include "cpu/vector/make_engine.h"
-#include "cpu/vector/products.h"
 
 namespace octomoe::cpu {
 namespace {
@@ -44,15 +43,14 @@ class Pass {
         sums_(product.sums + first * kSumStride) {}
 
   /// Multiplies the next line of each weight row.
-  template <bool kStreams>
   OCTOMOE_INLINE void step() {
     tiles::load<4>(weights_, kPanelStride);
-    load_inputs<0, kStreams>();
+    load_inputs<0>();
     tiles::multiply<kInt8, 0, 4, 6>();
     tiles::load<5>(weights_ + kStripRows * kPanelStride, kPanelStride);
     tiles::multiply<kInt8, 1, 5, 6>();
     if constexpr (kBundles == 2) {
-      load_inputs<1, kStreams>();
+      load_inputs<1>();
       tiles::multiply<kInt8, 2, 4, 7>();
       tiles::multiply<kInt8, 3, 5, 7>();
     }
@@ -72,11 +70,10 @@ class Pass {
 
  private:
   /// A narrow bundle's lines overlap. The surplus lanes give sums that nothing uses.
-  template <int kIndex, bool kStreams>
+  template <int kIndex>
   OCTOMOE_INLINE void load_inputs() {
     Bundle<Amx>& bundle = bundles_[kIndex];
-    kStreams ? tiles::stream<6 + kIndex>(bundle.data, bundle.width)
-             : tiles::load<6 + kIndex>(bundle.data, bundle.width);
+    tiles::load<6 + kIndex>(bundle.data, bundle.width);
     bundle.data += kLineWords * bundle.width;
   }
 
@@ -103,14 +100,9 @@ OCTOMOE_INLINE void in_passes(const Product& product, Ahead& place) {
 
 struct Bf16Math : Bf16Values<Amx> {
   /// With one pass the sums stay in their tiles, and a narrow panel lets decoding overlap them.
-  static int panel_cols(const Inputs& inputs) {
-    return !inputs.in_lanes              ? knob("DOT_COLS", 256)
-           : inputs.count <= kPassInputs ? knob("FEW_COLS", 256)
-                                         : knob("MANY_COLS", 512);
-  }
+  static int panel_cols(const Inputs& inputs) { return inputs.count <= kPassInputs ? 256 : 512; }
 
   static void multiply(const Product& product, Ahead& ahead) {
-    if (!product.inputs.in_lanes) return Products<Bf16Math>::along_rows(product, ahead);
     in_passes<Bf16Math>(product, ahead);
   }
 
@@ -124,9 +116,8 @@ struct Bf16Math : Bf16Values<Amx> {
                       : tiles::load<kTile>(pass.sums(bundle, strip), kSumStride);
       });
     }
-    const bool streams = product.inputs.count > knob("STREAM_ABOVE", 16);
     for (int col = 0, cols = product.cols; col < cols; col += kStepCols) {
-      streams ? pass.template step<true>() : pass.template step<false>();
+      pass.step();
       ahead.fetch(lines);
     }
     if (product.closes || !alone) {
@@ -193,8 +184,8 @@ struct Int8Math {
     for (int block = 0; block * kStepCols < product.cols; ++block) {
       Amx::Words exact[2 * kBundles][tiles::kRows];
       for_each_sum<kBundles>([]<int kTile>(int, int) { tiles::zero<kTile>(); });
-      pass.template step<false>();
-      pass.template step<false>();
+      pass.step();
+      pass.step();
       ahead.fetch(lines);
       for_each_sum<kBundles>(
           [&]<int kTile>(int, int) { tiles::store<kTile>(exact[kTile], kLineWords); });

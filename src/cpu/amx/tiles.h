@@ -33,13 +33,6 @@ OCTOMOE_INLINE void load(const void* first, std::int64_t stride_words) {
                : "memory");
 }
 
-/// For lines that should not push others out of L1.
-template <int kTile>
-OCTOMOE_INLINE void stream(const void* first, std::int64_t stride_words) {
-  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(first), "r"(stride_words), "i"(kTile)
-               : "memory");
-}
-
 template <int kTile>
 OCTOMOE_INLINE void store(void* first, std::int64_t stride_words) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(first), "r"(stride_words), "i"(kTile)

@@ -12,9 +12,7 @@ namespace {
 struct Avx512 : Avx512Vectors {};
 
 struct Bf16Math : Bf16Values<Avx512> {
-  static int panel_cols(const Inputs& inputs) {
-    return inputs.in_lanes ? knob("LANE_COLS", 256) : knob("DOT_COLS", 256);
-  }
+  static int panel_cols(const Inputs& /*inputs*/) { return 256; }
   static void multiply(const Product& product, Ahead& ahead) {
     Products<Bf16Math>::multiply(product, ahead);
   }

@@ -113,7 +113,7 @@ class RowsAhead {
  public:
   OCTOMOE_INLINE RowsAhead(const Strip& strip, const Strip& next, int row_bytes)
       : rows_(strip.rows),
-        lead_(least(rows_, kRows * (1 + knob("LEAD", kLeadBytes) / (kRows * row_bytes)))),
+        lead_(least(rows_, kRows * (1 + kLeadBytes / (kRows * row_bytes)))),
         stride_(strip.matrix->row_stride_bytes),
         next_stride_(next.matrix->row_stride_bytes),
         own_(reinterpret_cast<std::uintptr_t>(strip.row(0))),

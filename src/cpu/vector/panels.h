@@ -83,7 +83,7 @@ class Panels {
   static int span_cols(int cols, int inputs) {
     constexpr int kBlock = core::kActivationBlock;
     const int blocks = core::ceil_div(cols, kBlock);
-    const int most = (knob("ARRANGED", kArrangedWords) / inputs - kLineWords) / Math::words(kBlock);
+    const int most = (kArrangedWords / inputs - kLineWords) / Math::words(kBlock);
     return core::ceil_div(blocks, core::ceil_div(blocks, most)) * kBlock;
   }
 
@@ -97,7 +97,7 @@ class Panels {
                                             const Runs& next, Product& product, Word* panel) {
     const int step = Math::panel_cols(product.inputs);
     const int share = core::ceil_div(next.lines(), core::ceil_div(end - begin, step));
-    const int row_lines = (share * knob("DECODE_SHARE", 8) / 16 + kBlockRows / 2) / kBlockRows;
+    const int row_lines = (share / 2 + kBlockRows / 2) / kBlockRows;
     Ahead ahead = next.start();
     product.panel = panel;
     product.lines = share - row_lines * kBlockRows;

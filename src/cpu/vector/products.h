@@ -38,6 +38,7 @@ class Products {
     }
   }
 
+ private:
   static void along_rows(const Product& product, Ahead& ahead) {
     const int count = product.inputs.count;
     const int passes = core::ceil_div(count, kMostSums / 4);
@@ -48,7 +49,6 @@ class Products {
     }
   }
 
- private:
   static OCTOMOE_INLINE int words_of(const Product& product) {
     return Math::words(core::round_up(product.cols, Math::kStepCols));
   }
