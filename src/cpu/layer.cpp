@@ -23,7 +23,7 @@ constexpr std::int64_t kChunkBytes = std::int64_t{1} << 30U;
 /// Enough to be bound by arithmetic. More would only push a down task's totals further out of L2.
 constexpr int kChunkSlots = 1 << 15;
 
-/// A down task's totals aim for this many floats. Four times as many were slower on a Xeon.
+/// A down task's totals aim for this many floats, which leaves most of L2 to the weights and h.
 constexpr int kCachedTotals = 1 << 16;
 
 /// With room for a row's zeros, and for a vector read from its end.
