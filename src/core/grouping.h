@@ -27,6 +27,7 @@ struct Grouping {
       const std::int64_t start = starts.int_at(expert);
       const std::int64_t count = counts.int_at(expert);
       const auto place = static_cast<std::uint64_t>(row) - static_cast<std::uint64_t>(start);
+      // NOLINTNEXTLINE(modernize-use-integer-sign-comparison): the count is positive there.
       if (start <= row && count > 0 && place < static_cast<std::uint64_t>(count)) return expert;
     }
     return -1;

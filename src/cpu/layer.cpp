@@ -55,8 +55,7 @@ struct Task {
 };
 
 /// What the threads share.
-// NOLINTBEGIN(*-avoid-const-or-ref-data-members): views that last for one call.
-struct Chunk {
+struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
   const Engine& engine;
   const core::Layer& layer;
   const core::Batch& batch;
@@ -79,7 +78,6 @@ struct Chunk {
       {groups.count() * group_units, group_units, 1, tile_features / unit_features, threads}};
   Units down_units{plan_down()};
   alignas(kLineBytes) int staged = 0;
-  // NOLINTEND(*-avoid-const-or-ref-data-members)
 
   const Groups& sorted_groups() {
     buffers.groups.sort(layer, batch, live_tokens);
@@ -236,13 +234,11 @@ class Worker final : Upcoming {
     engine_.store(batch_, row, task_.first, task_.rows, sums, with_add);
   }
 
-  // NOLINTBEGIN(*-avoid-const-or-ref-data-members): views that last for one call.
   Chunk& chunk_;
   const Engine& engine_;
   const core::Batch& batch_;
   const Groups& groups_;
   Scratch& scratch_;
-  // NOLINTEND(*-avoid-const-or-ref-data-members)
   Task task_{};
   std::optional<Task> next_;
   float* totals_ = nullptr;  ///< [tokens, the task's width].

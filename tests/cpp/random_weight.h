@@ -22,7 +22,7 @@ inline void fill_gaussian(const Guarded<float>& tensor, float deviation, unsigne
 }
 
 /// How a format is stored. A float has no block, and no scales.
-struct Storage {
+struct Storage {  // NOLINT(*.Padding): the optional fields come last.
   const char* name;
   Format format;
   DType dtype;
@@ -73,7 +73,7 @@ class RandomWeight {
   Tensor take(DType dtype, std::int64_t rows, std::int64_t cols) {
     const std::initializer_list<std::int64_t> bytes = {kExperts, rows, cols,
                                                        core::size_bytes(dtype)};
-    void* data = memory_.emplace_back(DType::uint8, bytes).values().data();
+    const void* data = memory_.emplace_back(DType::uint8, bytes).values().data();
     return Tensor::contiguous(data, dtype, {kExperts, rows, cols});
   }
 

@@ -41,7 +41,7 @@ Matrix check_against_down(const char* owner, const Weight& weight, const Layer& 
       (format != layer.down.format || (format != Format::fp8 && format != Format::int8))) {
     refuse(kCall, "precision is \"a8\", but ", owner, "format is \"", name_of(format),
            "\" and down.format \"", name_of(layer.down.format),
-           "\"; it needs all the weights to be \"fp8\", or all \"int8\".");
+           R"("; it needs all the weights to be "fp8", or all "int8".)");
   }
   if (parts == 1) refuse_scale_per_half(owner, checked);
   if (checked.scale_per_half && interleaved) checked.matrix.scales.block_rows = kWholeAxis;

@@ -50,9 +50,9 @@ void describe_blocked(const Argument& scale, Extent block, Extent offset, Checke
     if (scale.has_shape({weight.experts, col_blocks, row_blocks})) {
       advice = " The last two axes look swapped; try scale.transpose(1, 2).";
     } else if (matrix.format == Format::uint8 &&
-               scale.has_shape(
-                   {weight.experts, row_blocks, ceil_div(offset[1] + 2 * matrix.cols, block[1])})) {
-      advice = " If each byte holds two codes, pass format=\"int4\" or \"mxfp4\".";
+               scale.has_shape({weight.experts, row_blocks,
+                                ceil_div(offset[1] + std::int64_t{2} * matrix.cols, block[1])})) {
+      advice = R"( If each byte holds two codes, pass format="int4" or "mxfp4".)";
     } else if (scale.has_shape({weight.experts, 2 * half_blocks, col_blocks})) {
       advice =
           " Each half of the rows looks blocked alone; pass gate_up as a pair (gate, up) of "

@@ -25,7 +25,7 @@ struct IntegerFormat {
 
   OCTOMOE_INLINE static float decode(const std::uint8_t* row, int col) {
     if (kBits == 4) return static_cast<float>(nibble_at(row, col));
-    return kType == DType::int8 ? static_cast<float>(static_cast<std::int8_t>(row[col])) : row[col];
+    return static_cast<float>(kType == DType::int8 ? static_cast<std::int8_t>(row[col]) : row[col]);
   }
 
   /// Rounds to nearest even and saturates.

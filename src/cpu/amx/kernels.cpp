@@ -78,7 +78,7 @@ class Pass {
   }
 
   const Word* weights_;
-  Bundle<Amx> bundles_[2];
+  Bundle<Amx> bundles_[2];  // NOLINT(modernize-use-default-member-init): from arguments.
   float* sums_;
 };
 

@@ -131,6 +131,7 @@ class Bf16Values {
       codes =
           _mm512_maskz_permutexvar_epi64(0xFF, _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), codes);
       const __m512i size = kInt8 ? _mm512_abs_epi8(codes) : codes;
+      // NOLINTNEXTLINE(misc-const-correctness): INT8 changes it.
       __m512i low = _mm512_permutex2var_epi8(low_[0], size, low_[1]);
       __m512i high = _mm512_permutex2var_epi8(high_[0], size, high_[1]);
       if constexpr (kInt8) {  // -128 is beyond the tables.

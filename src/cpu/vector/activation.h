@@ -1,6 +1,8 @@
 // The activation functions of core/activation.h, a vector at a time.
 #pragma once
 
+#include <numbers>
+
 #include "core/activation.h"
 #include "cpu/vector/floats.h"
 
@@ -42,8 +44,10 @@ class Activation {
   static OCTOMOE_INLINE Vector exp(Vector x) {
     constexpr float kRounder = 0x1.8p23F + 127;  // Leaves n, biased, in a sum's lowest bits.
     x = F::at_least(F::at_most(x, 89), -88);
-    const Vector biased = Isa::multiply_add(x, F::all(1.44269504F), F::all(kRounder));
+    const Vector biased =
+        Isa::multiply_add(x, F::all(std::numbers::log2e_v<float>), F::all(kRounder));
     const Vector n = biased - kRounder;
+    // NOLINTNEXTLINE(modernize-use-std-numbers): ln 2 in two parts, so that the first is exact.
     const Vector r = x - n * 0x1.62e4p-1F - n * 1.42860682e-6F;
     return polynomial(r, 0.00139336727F, 0.00836318153F, 0.0416664646F, 0.16666577F, 0.5F, 1.0F,
                       1.0F) *

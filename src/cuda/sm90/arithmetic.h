@@ -18,7 +18,7 @@ struct ColumnOrder {
   [[nodiscard]] OCTOMOE_INLINE int place(int col) const {
     const int own = col & (lane_cols - 1);
     const int rank = pairs_halves ? (own & ~7) + own % 4 * 2 + own / 4 % 2 : own;
-    const int lane = (col & lane_cols ? 1 : 0) + (col & 2 * lane_cols ? 2 : 0);
+    const int lane = ((col & lane_cols) != 0 ? 1 : 0) + ((col & 2 * lane_cols) != 0 ? 2 : 0);
     return (col & -4 * lane_cols) + rank / 2 * 8 + 2 * lane + rank % 2;
   }
 };
