@@ -24,12 +24,13 @@ target_compile_options(octomoe_warnings INTERFACE
 
 add_library(octomoe SHARED)
 add_library(octomoe::octomoe ALIAS octomoe)
-target_include_directories(octomoe PUBLIC include PRIVATE src)
+target_include_directories(octomoe PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
 target_compile_features(octomoe PUBLIC cxx_std_20)
 target_compile_definitions(octomoe PRIVATE OCTOMOE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(octomoe PRIVATE octomoe_warnings OpenMP::OpenMP_CXX)
 target_link_options(octomoe PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_sources(octomoe PRIVATE
+  src/api/c.cpp
   src/api/experts.cpp
   src/api/router.cpp
   src/api/sort.cpp
@@ -46,6 +47,7 @@ target_sources(octomoe PRIVATE
 
 include(src/cpu/sources.cmake)
 include(src/cuda/sources.cmake)
+include(cmake/package.cmake)
 
 if(OCTOMOE_PYTHON)
   add_subdirectory(bindings)

@@ -6,7 +6,7 @@ BIN := .venv/bin
 BUILD := build/dev
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
+SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cpp' '*.cu' '*.cuh')
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.OCTOMOE_WERROR=$(WERROR) -Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA)
 
@@ -31,8 +31,10 @@ lint: .venv/ready
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD) \
+	printf '%s\n' $(filter-out examples/%,$(filter %.cpp,$(SOURCES))) | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD) \
 		--extra-arg=-idirafter$$($(CXX) -print-file-name=include)  # For the compiler's omp.h.
+	$(BIN)/clang-tidy --quiet examples/cpp/example.cpp -- -std=c++20 -Iinclude
+	$(BIN)/clang-tidy --quiet examples/c/example.c -- -Iinclude
 
 format:
 	$(BIN)/clang-format -i $(SOURCES)

@@ -6,7 +6,8 @@ FetchContent_Declare(googletest
   FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-add_executable(octomoe_tests core_test.cpp layer_test.cpp order_test.cpp placement_test.cpp)
+add_executable(octomoe_tests
+  c_test.cpp core_test.cpp layer_test.cpp order_test.cpp placement_test.cpp)
 target_include_directories(octomoe_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(octomoe_tests PRIVATE octomoe octomoe_warnings GTest::gtest_main)
 add_test(NAME octomoe_tests COMMAND octomoe_tests)

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.25)
+project(octomoe_example LANGUAGES CXX)
+
+find_package(octomoe 0.1 REQUIRED)
+add_executable(example example.cpp)
+target_link_libraries(example PRIVATE octomoe::octomoe)
