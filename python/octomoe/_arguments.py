@@ -64,10 +64,3 @@ def extent(call: str, name: str, value: object) -> tuple[int, int]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{call}: {name} is {value!r}, but must be a pair (rows, columns).")
     return integer(call, f"{name}[0]", value[0]), integer(call, f"{name}[1]", value[1])
-
-
-def tensors_in(spec: object) -> tuple[torch.Tensor, ...]:
-    """Every tensor in a nest of tuples."""
-    if isinstance(spec, tuple):
-        return tuple(found for item in spec for found in tensors_in(item))
-    return (spec,) if isinstance(spec, torch.Tensor) else ()

@@ -1,6 +1,8 @@
 """Scratch memory for calls that bring none."""
 
+import functools
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -19,3 +21,10 @@ def take(beside: torch.Tensor, size_bytes: int) -> torch.Tensor:
     if kept is None or kept.numel() < size_bytes:
         kept = _per_thread.buffer = beside.new_empty(size_bytes, dtype=torch.uint8)
     return kept
+
+
+def given_or_taken(
+    workspace: torch.Tensor | None, beside: torch.Tensor
+) -> torch.Tensor | Callable[[int], torch.Tensor]:
+    """A workspace as the binding takes it."""
+    return functools.partial(take, beside) if workspace is None else workspace

@@ -1,15 +1,14 @@
 """The expert computation, and the whole layer."""
 
 import copy
-import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
 from octomoe import _arguments as arguments
-from octomoe import _native, _tuning, _workspace
+from octomoe import _native, _ops, _tuning, _workspace
 from octomoe._autograd import forbid_backward
 from octomoe._call import Options, top_k_of
 from octomoe.activation import KINDS, Activation
@@ -82,6 +81,9 @@ class Experts:
     expert_map: torch.Tensor | None
     batch_invariant: bool
     max_sms: int | None
+    # Each object has its own. So declared, they are no fields.
+    _spec: ClassVar[arguments.Spec]
+    _packed: ClassVar[_ops.Packed]
 
     def __init__(
         self,
@@ -118,7 +120,9 @@ class Experts:
             batch_invariant=batch_invariant,
             max_sms=max_sms,
         )
+        vars(self)["_spec"] = self._untuned_spec()
         _native.check_experts(self._spec)
+        self._set_tuning(())
         if self.down.data.is_cuda and (folder := _tuning.folder()):
             self._set_tuning(_tuning.load(folder / self._tuning_key().file_name()))
 
@@ -135,7 +139,8 @@ class Experts:
         )
 
     def _set_tuning(self, entries: tuple[_tuning.Entry, ...]) -> None:
-        vars(self)["_spec"] = (*self._spec[:-1], tuple(map(tuple, entries)))
+        spec = (*self._spec[:-1], tuple(map(tuple, entries)))
+        vars(self).update(_spec=spec, _packed=_ops.pack(spec))
 
     def _with_tuning(self, *entries: _tuning.Entry) -> "Experts":
         """The same layer with these entries alone."""
@@ -143,8 +148,7 @@ class Experts:
         tuned._set_tuning(entries)
         return tuned
 
-    @functools.cached_property
-    def _spec(self) -> arguments.Spec:
+    def _untuned_spec(self) -> arguments.Spec:
         gate, up = self.gate_up if isinstance(self.gate_up, tuple) else (self.gate_up, None)
         return (
             gate._spec(),
@@ -160,10 +164,6 @@ class Experts:
             arguments.optional_integer("Experts", "max_sms", self.max_sms),
             (),  # The tuning.
         )
-
-    @functools.cached_property
-    def _tensors(self) -> tuple[torch.Tensor, ...]:
-        return arguments.tensors_in(self._spec)
 
     def __call__(
         self,
@@ -223,7 +223,15 @@ class Experts:
         options = Options(x_scale, 1.0, "output", True, None, None)
         result = options.result("grouped", x, 1, out)
         tensors = (x, starts, counts, options.spec("grouped", x)[0], result)
-        _native.grouped(self._spec, tensors, self._scratch("grouped", workspace))
+        if workspace is not None:
+            arguments.tensor("grouped", "workspace", workspace)
+        if torch.compiler.is_compiling():
+            with torch.no_grad():
+                torch.ops.octomoe.grouped(*self._packed, *tensors, workspace)
+        else:
+            _native.grouped(
+                self._spec, tensors, _workspace.given_or_taken(workspace, self.down.data)
+            )
         return self._finish(result, out, (x,))
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
@@ -252,29 +260,28 @@ class Experts:
         spec = options.spec(call, x)
         top_k = top_k_of(call, inputs[1]) if router is None else router.top_k
         result = options.result(call, x, top_k, out)
-        _native.run(
-            self._spec,
-            None if router is None else router._spec,
-            (*inputs, result),
-            spec,
-            self._scratch(call, workspace),
-        )
+        if workspace is not None:
+            arguments.tensor(call, "workspace", workspace)
+        if torch.compiler.is_compiling():
+            rule = _ops.NO_ROUTER if router is None else router._packed
+            with torch.no_grad():
+                torch.ops.octomoe.run(*self._packed, *rule, list(inputs), *spec, result, workspace)
+        else:
+            _native.run(
+                self._spec,
+                None if router is None else router._spec,
+                (*inputs, result),
+                spec,
+                _workspace.given_or_taken(workspace, self.down.data),
+            )
         return self._finish(result, out, (*inputs, options.add))
-
-    def _scratch(
-        self, call: str, workspace: torch.Tensor | None
-    ) -> torch.Tensor | Callable[[int], torch.Tensor]:
-        if workspace is None:
-            return functools.partial(_workspace.take, self.down.data)
-        return arguments.tensor(call, "workspace", workspace)
 
     def _finish(
         self, result: torch.Tensor, out: object, inputs: tuple[torch.Tensor | None, ...]
     ) -> torch.Tensor:
-        if out is not None:
+        if out is not None and not torch.compiler.is_compiling():
             torch.autograd.graph.increment_version(result)
-        forbid_backward(result, (*inputs, *self._tensors))
-        return result
+        return forbid_backward(result, (*inputs, *self._packed.tensors))
 
 
 def _batch_size(method: str, tokens: int, top_k: int) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 import torch
 
 from octomoe import _arguments as arguments
-from octomoe import _native
+from octomoe import _native, _ops
 from octomoe._autograd import forbid_backward
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus", "none")
@@ -37,6 +37,7 @@ class Router:
     group_score: str = "top2"
     scale: float = 1.0
     _spec: arguments.Spec = field(init=False, repr=False)
+    _packed: _ops.Packed = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         spec = (
@@ -50,7 +51,7 @@ class Router:
             arguments.number("Router", "scale", self.scale),
         )
         _native.check_router(spec)
-        object.__setattr__(self, "_spec", spec)
+        vars(self).update(_spec=spec, _packed=_ops.pack(spec))
 
     def __call__(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Routes `[..., experts]` logits to int32 ids and FP32 weights, both `[..., top_k]`.
@@ -60,6 +61,9 @@ class Router:
         shape = (*arguments.tensor("router", "logits", logits).shape[:-1], self.top_k)
         ids = logits.new_empty(shape, dtype=torch.int32)
         weights = logits.new_empty(shape, dtype=torch.float32)
-        _native.route(self._spec, (logits, ids, weights))
-        forbid_backward(weights, (logits,))
-        return ids, weights
+        if torch.compiler.is_compiling():
+            with torch.no_grad():
+                torch.ops.octomoe.route(*self._packed, logits, ids, weights)
+        else:
+            _native.route(self._spec, (logits, ids, weights))
+        return ids, forbid_backward(weights, (logits,))

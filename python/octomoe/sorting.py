@@ -1,11 +1,12 @@
 """Putting slots in expert order, for callers that bring their own grouped GEMM."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from octomoe import _arguments as arguments
-from octomoe import _native, _workspace
+from octomoe import _native, _ops
 
 
 class Sorted(NamedTuple):
@@ -26,10 +27,15 @@ def sort(ids: torch.Tensor, num_experts: int, *, align: int = 1) -> Sorted:
     arguments.tensor("sort", "ids", ids)
     num_experts = arguments.integer("sort", "num_experts", num_experts)
     align = arguments.integer("sort", "align", align)
-    length, scratch_bytes = _native.sort_sizes(ids.numel(), num_experts, align)
+    if torch.compiler.is_compiling():  # The library's formula, for a size that may be a symbol.
+        length = (
+            (ids.numel() + torch.sym_min(ids.numel(), num_experts) * (align - 1)) // align * align
+        )
+        fill: Callable[..., None] = torch.ops.octomoe.sort
+    else:
+        length, fill = _native.sort_sizes(ids.numel(), num_experts, align)[0], _ops.sort
     result = Sorted(
         *(ids.new_empty(size, dtype=torch.int32) for size in (length, num_experts, num_experts))
     )
-    scratch = _workspace.take(ids, scratch_bytes)
-    _native.sort((ids.contiguous(), *result, scratch), num_experts, align)
+    fill(ids, align, *result)
     return result
