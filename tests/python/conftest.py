@@ -1,11 +1,13 @@
-"""The back ends that the shared tests run on."""
+"""The back ends that the shared tests run on, and the command line."""
 
+import sys
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 from octomoe import _native
+from octomoe.cli import main
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,17 @@ def backend(request, monkeypatch):
         if _native.cpu_isa() != backend.isa:
             pytest.skip(f"this CPU has no {backend.isa}")
     return backend
+
+
+@pytest.fixture
+def octomoe(monkeypatch, tmp_path, capsys):
+    """Runs the command in an empty folder, and returns its exit status and its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["octomoe", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, capsys.readouterr()
+
+    return run

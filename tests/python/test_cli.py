@@ -1,30 +1,14 @@
 """The command line, as a user runs it."""
 
 import json
-import sys
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 from octomoe.bench import data, shapes
-from octomoe.cli import main
 
 SMALL = ["--experts", "8", "--top-k", "2", "--hidden", "256", "--intermediate", "256"]
-
-
-@pytest.fixture
-def octomoe(monkeypatch, tmp_path, capsys):
-    """Runs the command in an empty folder, and returns its exit status and its output."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["octomoe", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, capsys.readouterr()
-
-    return run
 
 
 def test_run(octomoe, monkeypatch, device):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -37,9 +38,9 @@ def threads_before_and_after_a_call():
     torch.set_num_threads(5)
     case = make_case(Backend("cpu", "auto"), tokens=40)
     torch.ones(1 << 22).exp_()
-    before = sorted(os.listdir("/proc/self/task"))
+    before = sorted(Path("/proc/self/task").iterdir())
     case.run()
-    return before, sorted(os.listdir("/proc/self/task"))
+    return before, sorted(Path("/proc/self/task").iterdir())
 
 
 def test_the_threads_are_pytorchs_own():

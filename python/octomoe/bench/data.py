@@ -1,12 +1,12 @@
 """Gaussian weights and tokens with unit-variance pre-activations, and their routing."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 import octomoe as om
+from octomoe._nests import map_tensors, named_tensors
 from octomoe.bench.shapes import EIGHT_BIT, GROUP, Shape
 
 #: Weights are drawn this many at a time, so that their unquantised form never exists whole.
@@ -49,22 +49,14 @@ def random_weight(shape: Shape, rows: int, cols: int, device: torch.device) -> o
     for first in range(0, held, step):
         values = torch.empty(min(step, held - first), rows, cols, device=device)
         part = _quantize(shape, values.normal_(std=cols**-0.5))
-        for name, tensor in _tensors(part).items():
+        for path, tensor in named_tensors(part, ""):
+            name = path.removeprefix("_")
             if first == 0:
                 tensors[name] = tensor.new_empty(held, *tensor.shape[1:])
             tensors[name][first : first + step] = tensor
     if shape.gpt_oss:
         tensors["bias"] = torch.randn(held, rows, dtype=torch.bfloat16, device=device) / 8
     return dataclasses.replace(part, **tensors)
-
-
-def _tensors(weight: om.Weight) -> dict[str, torch.Tensor]:
-    return {name: value for name, value in vars(weight).items() if isinstance(value, torch.Tensor)}
-
-
-def map_tensors(weight: om.Weight, change: Callable[[torch.Tensor], torch.Tensor]) -> om.Weight:
-    changed: dict[str, Any] = {name: change(tensor) for name, tensor in _tensors(weight).items()}
-    return dataclasses.replace(weight, **changed)
 
 
 def random_experts(shape: Shape, device: torch.device, precision: str = "auto") -> om.Experts:
@@ -84,11 +76,7 @@ def stacked_weights(experts: om.Experts) -> tuple[om.Weight, om.Weight]:
 
 
 def copy_experts(experts: om.Experts, device: torch.device) -> om.Experts:
-    gate_up, down = (
-        map_tensors(weight, lambda tensor: tensor.to(device, copy=True))
-        for weight in stacked_weights(experts)
-    )
-    return dataclasses.replace(experts, gate_up=gate_up, down=down)
+    return map_tensors(experts, lambda tensor: tensor.to(device, copy=True))
 
 
 def random_logits(shape: Shape, tokens: int, device: torch.device, routing: str) -> torch.Tensor:

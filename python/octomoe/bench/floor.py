@@ -73,7 +73,7 @@ class Floor:
         a, b = torch.randn(2, size, size, device=self._device).to(dtype)
         one = torch.ones((), device=self._device)
 
-        def product() -> torch.Tensor:
+        def product() -> object:
             if not eight_bit:
                 return a @ b.t()
             return torch._scaled_mm(

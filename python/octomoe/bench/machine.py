@@ -11,7 +11,7 @@ import octomoe as om
 from octomoe import _native
 
 
-def _gpu_obstacle(index: int) -> str | None:
+def gpu_obstacle(index: int) -> str | None:
     if not _native.built_with_cuda():
         return "this build of octomoe has no CUDA back end"
     if index >= torch.cuda.device_count():
@@ -27,9 +27,9 @@ def select_device(name: str) -> torch.device:
     if match is None:
         raise ValueError(f"device is {name!r}, but must be auto, cpu, cuda or cuda:N.")
     index = int(match[1] or 0)
-    if name == "cpu" or (name == "auto" and _gpu_obstacle(index)):
+    if name == "cpu" or (name == "auto" and gpu_obstacle(index)):
         return torch.device("cpu")
-    if obstacle := _gpu_obstacle(index):
+    if obstacle := gpu_obstacle(index):
         raise ValueError(f"device is {name!r}, but {obstacle}.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

@@ -33,7 +33,8 @@ def draw(results: Results) -> Figure:
             if points:
                 (lines[label],) = panel.plot(*zip(*points, strict=True), f".--C{index}")
         panel.axhline(1, color="black", linewidth=0.8)
-        panel.set(title=shape.name, xlabel="tokens")
+        panel.set_title(shape.name, parse_math=False)
+        panel.set_xlabel("tokens")
         panel.set_xscale("log", base=4)
         panel.set_yscale("log", base=2)
         for axis in (panel.xaxis, panel.yaxis):

@@ -6,6 +6,8 @@ import torch
 import typer
 
 from octomoe.cli.bench import bench
+from octomoe.cli.info import info
+from octomoe.cli.quantize import quantize
 from octomoe.cli.run import run
 from octomoe.cli.tune import tune
 
@@ -15,9 +17,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(info)
 app.command()(run)
 app.command()(bench)
 app.command()(tune)
+app.command()(quantize)
 
 
 def main() -> None:

@@ -9,18 +9,20 @@ import torch
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from octomoe.bench import machine, shapes
+from octomoe.bench import machine, models, shapes
 from octomoe.bench.floor import Floor
 from octomoe.bench.measure import LayerBench
 from octomoe.bench.peers import OPTIONAL, installed
 from octomoe.bench.results import Cell, Results, Timing
+from octomoe.checkpoint.files import Files
 from octomoe.cli import options
 
 
 def bench(
+    model: options.Model = None,
     *,
     shape: options.Shapes = None,
     tokens: options.Tokens = None,
@@ -51,10 +53,13 @@ def bench(
 ) -> None:
     """Time layers at several batch sizes, beside the hardware's floor and other libraries.
 
-    With no shape, it takes the first five on a GPU, and qwen3-30b on the CPU.
+    A model gives its shape, from its config.json alone. With no model or shape, it takes the
+    first five shapes on a GPU, and qwen3-30b on the CPU.
     """
     where = machine.select_device(device)
     layers = options.layers(shape, experts, local_experts, top_k, hidden, intermediate, scales)
+    if model is not None:
+        layers.insert(0, models.shape_of(Files(model)))
     if not layers:
         layers = [shapes.named(name) for name in shapes.DEFAULT_SHAPES[where.type]]
     layers = [options.in_format(layer, format) for layer in layers]
@@ -70,9 +75,9 @@ def bench(
     libraries = ["pytorch", *versions] if peers else list(versions)
     results = Results({**machine.describe(where), **versions}, [])
     limits = Floor(where)
-    console = Console(stderr=True)
+    console = Console(stderr=True, markup=False)
     # Redrawn only between cells: a background thread would disturb the CPU timings.
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
         task = progress.add_task("", total=len(layers) * len(sizes))
         for layer in layers:
@@ -97,7 +102,7 @@ def bench(
     if as_json:
         typer.echo(results.to_json(), nl=False)
     else:
-        Console(markup=False, width=120).print(_table(results))
+        Console(markup=False, emoji=False, width=130).print(_table(results))
         typer.echo(f"Wrote {output}", err=True)
 
 

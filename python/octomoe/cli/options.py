@@ -15,6 +15,8 @@ def _own(help_text: str) -> typer.models.OptionInfo:
     return option
 
 
+MODEL_HELP = "A checkpoint's folder, or its name on the Hub."
+Model = Annotated[str | None, typer.Argument(help=MODEL_HELP)]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[str, typer.Option(help="auto, a16 or a8.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]

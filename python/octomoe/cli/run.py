@@ -1,32 +1,64 @@
 """`octomoe run`: one layer, checked and timed."""
 
+import dataclasses
 from typing import Annotated
 
+import torch
 import typer
 
-from octomoe.bench import machine, shapes
+from octomoe.bench import machine, models, shapes
 from octomoe.bench.floor import Floor
 from octomoe.bench.measure import LayerBench
-from octomoe.bench.results import Results
+from octomoe.bench.results import Cell, Results
+from octomoe.checkpoint.files import Files
+from octomoe.checkpoint.loading import load, routers
 from octomoe.cli import options
 
 #: The accuracy promises: for a16 in every row, and for a8 in 99% of rows.
 ERROR_BOUNDS = {"a16": 0.01, "a8": 0.08}
 
 
+def _measure_model(
+    model: str, index: int | None, device: torch.device, precision: str, tokens: int
+) -> Cell:
+    files = Files(model)
+    shape = models.shape_of(files)
+    index = next(iter(routers(files)), 0) if index is None else index
+    layer = load(model, index, device=device)
+    if precision != "auto":
+        layer.experts = dataclasses.replace(layer.experts, precision=precision)
+    shape = dataclasses.replace(
+        shape, name=f"{shape.name}, layer {index}", format=str(layer.experts.down.format)
+    )
+    return models.measure_layer(layer, shape, tokens)
+
+
 def run(
+    model: options.Model = None,
     *,
-    shape: Annotated[str, typer.Option(help=f"One of {', '.join(shapes.SHAPES)}.")] = "qwen3-30b",
+    layer: Annotated[
+        int | None, typer.Option(help="The model's; by default its first with experts.")
+    ] = None,
+    shape: Annotated[
+        str | None, typer.Option(help=f"In place of a model: {', '.join(shapes.SHAPES)}.")
+    ] = None,
     tokens: Annotated[int, typer.Option(min=1)] = 1,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     format: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a layer with random weights, check it against the reference and time it."""
+    """Run a model's layer or a random one, check it against the reference and time it."""
     where = machine.select_device(device)
-    layer = LayerBench(options.in_format(shapes.named(shape), format), where, precision=precision)
-    cell = layer.measure(tokens, Floor(where))
+    if model is None:
+        if layer is not None:
+            raise ValueError("--layer was given, but it needs a MODEL.")
+        sizes = options.in_format(shapes.named(shape or "qwen3-30b"), format)
+        cell = LayerBench(sizes, where, precision=precision).measure(tokens, Floor(where))
+    elif shape is not None or format is not None:
+        raise ValueError("--shape or --format was given, but a MODEL has its own.")
+    else:
+        cell = _measure_model(model, layer, where, precision, tokens)
     results = Results(machine.describe(where), [cell])
     bound = ERROR_BOUNDS[cell.precision]
     if as_json:
@@ -38,7 +70,8 @@ def run(
             else "peak arithmetic"
         )
         typer.echo(
-            f"layer   {shape}, {cell.shape.format.upper()}, {tokens} token{'s' if tokens > 1 else ''}\n"
+            f"layer   {cell.shape.name}, {cell.shape.format.upper()}, "
+            f"{tokens} token{'s' if tokens > 1 else ''}\n"
             f"device  {results.machine['device']}\n"
             f"kernel  {cell.ours.name}, {cell.precision}\n"
             f"error   {cell.ours.error:.2%} against the FP64 reference (bound {bound:.0%})\n"

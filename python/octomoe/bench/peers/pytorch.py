@@ -7,7 +7,8 @@ import torch
 from torch.nn import functional
 
 import octomoe as om
-from octomoe.bench.data import Inputs, map_tensors, stacked_weights
+from octomoe._nests import map_tensors
+from octomoe.bench.data import Inputs, stacked_weights
 from octomoe.bench.peers.contender import Contender, Layer, Run, whole_layer
 from octomoe.bench.peers.steps import swiglu
 

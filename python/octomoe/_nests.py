@@ -1,0 +1,43 @@
+"""The tensors inside a Weight, an Experts or a Router."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def _parts(nest: object) -> dict[str, Any]:
+    if isinstance(nest, tuple):
+        return {str(index): part for index, part in enumerate(nest)}
+    if dataclasses.is_dataclass(nest):
+        return {
+            field.name: getattr(nest, field.name)
+            for field in dataclasses.fields(nest)
+            if field.init
+        }
+    return {}
+
+
+def named_tensors(nest: object, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each with the path to it, as in `experts_down_scale`."""
+    if isinstance(nest, torch.Tensor):
+        yield name, nest
+    for key, part in _parts(nest).items():
+        yield from named_tensors(part, f"{name}_{key}")
+
+
+def map_tensors(nest: T, change: Callable[[torch.Tensor], torch.Tensor]) -> T:
+    """The same, with change(tensor) in place of each."""
+    rebuilt: Any = nest
+    parts = {key: map_tensors(part, change) for key, part in _parts(nest).items()}
+    if isinstance(nest, torch.Tensor):
+        rebuilt = change(nest)
+    elif isinstance(nest, tuple):
+        rebuilt = tuple(parts.values())
+    elif parts:
+        rebuilt = type(nest)(**parts)
+    result: T = rebuilt
+    return result

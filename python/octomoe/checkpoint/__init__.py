@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints: reading their MoE blocks, and quantising them."""

@@ -1,0 +1,251 @@
+"""One MoE block of a checkpoint, or a rank's part of it."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from octomoe import _arguments as arguments
+from octomoe.checkpoint import cutting
+from octomoe.checkpoint.config import read_config
+from octomoe.checkpoint.files import Files
+from octomoe.checkpoint.matrices import read_matrix, read_stacked
+from octomoe.checkpoint.scheme import read_scheme
+from octomoe.experts import Experts
+from octomoe.layer import Layer
+from octomoe.weight import Weight
+
+_MODELS = ("model.", "language_model.model.", "model.language_model.", "")
+_BLOCKS = ("mlp", "block_sparse_moe", "feed_forward", "ffn")
+_PROJECTIONS = ("gate", "up", "down")
+_NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
+
+#: Shards are cut at multiples of this, which keeps every format aligned for the fast kernels.
+_SHARD_UNIT = 32
+
+#: From an expert and one of _PROJECTIONS.
+Reader = Callable[[int, str], Weight]
+
+
+def load(
+    path: str | os.PathLike[str],
+    layer: int,
+    *,
+    device: str | torch.device = "cpu",
+    experts: range | None = None,
+    shard: tuple[int, int] | None = None,
+) -> Layer:
+    """One MoE block of a Hugging Face checkpoint, in the checkpoint's own format.
+
+    The results of a layer's parts add up to the whole layer's.
+
+    Args:
+        path: A folder, or a name on the Hub.
+        experts: Those to hold. The part with expert 0 also has the shared expert.
+        shard: `(rank, world)`: a slice of every expert's `intermediate`. Rank 0 has down's bias.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise arguments.wrong_type("load", "path", path, "a str or a path")
+    try:
+        where = torch.device(device)
+    except (RuntimeError, TypeError):
+        where = torch.device("meta")
+    gpus = torch.cuda.device_count() if where.type == "cuda" else 0
+    if where.type != "cpu" and (where.index or 0) >= gpus:
+        raise ValueError(
+            f"load: device is {device!r}, but must be cpu, or a GPU that PyTorch sees."
+        )
+    rank, world = (0, 1) if shard is None else _rank_and_world(shard)
+    block = _Block(Files(path), arguments.integer("load", "layer", layer), where, rank, world)
+    every = range(block.config.experts)
+    held = every if experts is None else experts
+    if (
+        not isinstance(held, range)
+        or not held
+        or held.step != 1
+        or held != every[held.start : held.stop]
+    ):
+        raise ValueError(
+            f"load: experts is {experts!r}, but must be a consecutive part of {every}."
+        )
+    return block.layer(held)
+
+
+def _rank_and_world(shard: object) -> tuple[int, int]:
+    if isinstance(shard, tuple | list) and len(shard) == 2:
+        rank, world = (arguments.integer("load", "each of shard", number) for number in shard)
+        if 0 <= rank < world:
+            return rank, world
+    raise ValueError(
+        f"load: shard is {shard!r}, but must be (rank, world), with 0 <= rank < world."
+    )
+
+
+def routers(files: Files) -> dict[int, str]:
+    """The router's module, in each layer that has one."""
+    found = {}
+    for name in files.shards:
+        model, _, rest = name.partition("layers.")
+        index, _, inner = rest.partition(".")
+        if model in _MODELS and index.isdecimal() and inner in _ROUTER_WEIGHTS:
+            found[int(index)] = name.removesuffix(".weight")
+    return dict(sorted(found.items()))
+
+
+_ROUTER_WEIGHTS = {
+    f"{block}.{name}.weight" for block, name in itertools.product(_BLOCKS, ("gate", "router"))
+}
+
+
+class _Block:
+    def __init__(
+        self, files: Files, layer: int, device: torch.device, rank: int, world: int
+    ) -> None:
+        self.config = read_config(files)
+        self._scheme = read_scheme(self.config.quantization)
+        self._files, self._device, self._rank, self._world = files, device, rank, world
+        found = routers(files)
+        if layer not in found:
+            layers = ", ".join(map(str, found)) or "none"
+            raise ValueError(
+                f"load: layer is {layer}, but must be one that has a router in {files.name}: "
+                f"{layers}."
+            )
+        self._router = found[layer]
+        self._name = self._router.rpartition(".")[0]
+
+    def layer(self, held: range) -> Layer:
+        config, files = self.config, self._files
+        self._part(config.intermediate)  # Refuses too many shards before anything is read.
+        router = config.router
+        table = files.first_of(f"{self._router}.tid2eid")
+        if config.has_selection_bias and table is None:
+            usual = "e_score_correction_bias"
+            key = "bias" if files.first_of(f"{self._router}.bias") else usual
+            router = dataclasses.replace(
+                router, bias=self._router_tensor(key, config.experts).float()
+            )
+        router_weight = self._router_tensor("weight", config.experts, config.hidden)
+        router_bias = self._router_tensor("bias", config.experts) if config.is_gpt_oss else None
+        token_experts = (
+            self._router_tensor("tid2eid", len(files.tensor(table)), router.top_k)
+            if table
+            else None
+        )
+        if self._scheme.reordered:
+            warnings.warn(
+                f"{files.name} has scattered groups (activation order), so its experts become "
+                "BF16.",
+                stacklevel=3,
+            )
+
+        shared = None
+        if config.shared_intermediate and held.start == 0:
+            module = f"{self._name}.shared_expert{'' if config.is_llama4 else 's'}"
+            read = self._separate(lambda _: module, config.shared_intermediate)
+            shared = self._experts(read, range(1), config.shared_intermediate)
+        stacked = files.first_of(
+            *(f"{self._name}.experts.down_proj{end}" for end in ("", "_blocks"))
+        )
+        read = (
+            self._stacked
+            if stacked
+            else self._separate(
+                lambda expert: f"{self._name}.experts.{expert}", config.intermediate
+            )
+        )
+        return Layer(
+            router_weight,
+            router,
+            self._experts(
+                read, held, config.intermediate, first_expert=held.start, num_experts=config.experts
+            ),
+            router_bias=router_bias,
+            shared=shared,
+            token_experts=token_experts,
+            weight_on="input" if config.is_llama4 else "output",
+        )
+
+    def _router_tensor(self, key: str, *shape: int) -> torch.Tensor:
+        name = f"{self._router}.{key}"
+        tensor = self._files.tensor(name)
+        with self._files.blamed_for(name):
+            if tensor.shape != shape or tensor.itemsize == 1:
+                raise ValueError(
+                    f"it is {tensor.dtype} {list(tensor.shape)}, but must be {list(shape)}, and "
+                    "not quantised."
+                )
+        return tensor.to(self._device, copy=True)
+
+    def _separate(self, module_of: Callable[[int], str], intermediate: int) -> Reader:
+        numbered = any(name.startswith(f"{module_of(0)}.w1.") for name in self._files.shards)
+
+        def read(expert: int, projection: str) -> Weight:
+            name = _NUMBERED[projection] if numbered else f"{projection}_proj"
+            sizes = (intermediate, self.config.hidden)
+            rows, cols = sizes[::-1] if projection == "down" else sizes
+            return read_matrix(self._files, self._scheme, f"{module_of(expert)}.{name}", rows, cols)
+
+        return read
+
+    def _stacked(self, expert: int, projection: str) -> Weight:
+        config, size = self.config, self.config.intermediate
+        read = functools.partial(
+            read_stacked,
+            self._files,
+            self._scheme,
+            transposed=config.is_gpt_oss or config.is_llama4,
+            biased=config.is_gpt_oss,
+        )
+        if projection == "down":
+            return read(f"{self._name}.experts.down_proj", expert, config.hidden, size)
+        both = read(f"{self._name}.experts.gate_up_proj", expert, 2 * size, config.hidden)
+        half = _PROJECTIONS.index(projection)
+        return cutting.cut_rows(
+            both,
+            slice(half, 2 * size, 2)
+            if config.is_gpt_oss
+            else slice(half * size, (half + 1) * size),
+        )
+
+    def _part(self, intermediate: int) -> slice:
+        units = -(-intermediate // _SHARD_UNIT)
+        if self._world > units:
+            raise ValueError(
+                f"load: shard has a world of {self._world}, but an intermediate of "
+                f"{intermediate} allows at most {units}."
+            )
+        start, stop = (
+            units * rank // self._world * _SHARD_UNIT for rank in (self._rank, self._rank + 1)
+        )
+        return slice(start, min(stop, intermediate))
+
+    def _experts(self, read: Reader, held: range, intermediate: int, **options: Any) -> Experts:
+        part = self._part(intermediate)
+
+        def own(projection: str, expert: int) -> Weight:
+            weight = read(expert, projection)
+            if projection != "down":
+                return cutting.cut_rows(weight, part)
+            return dataclasses.replace(
+                cutting.cut_cols(weight, part), bias=None if self._rank else weight.bias
+            )
+
+        gate, up, down = (
+            cutting.stack(
+                functools.partial(own, projection),
+                held,
+                self._device,
+                f"{self._files.name}, {self._name}: {projection}",
+            )
+            for projection in _PROJECTIONS
+        )
+        precision = "a16" if self._scheme.weight_only else "auto"
+        return Experts(
+            (gate, up), down, activation=self.config.activation, precision=precision, **options
+        )

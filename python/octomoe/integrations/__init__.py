@@ -1,0 +1,5 @@
+"""Running other libraries' models on octomoe."""
+
+from octomoe.integrations import transformers
+
+__all__ = ["transformers"]
