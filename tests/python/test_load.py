@@ -71,10 +71,11 @@ def test_to_changes_the_device_and_never_a_dtype(saved, device):
         assert error_of(moved(x.to(device)), expected) < FP32_ERROR
 
 
-def test_a_state_dict_updates_a_layer_in_place(tmp_path):
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_updates_a_layer(tmp_path, assign):
     make_model("gpt_oss").save_pretrained(tmp_path)
     first, second = (om.load(tmp_path, index) for index in range(2))
-    first.load_state_dict(second.state_dict())
+    first.load_state_dict(second.state_dict(), assign=assign)
     x, _ = inputs()
     assert torch.equal(first(x), second(x))
 

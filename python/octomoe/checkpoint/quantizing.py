@@ -42,6 +42,11 @@ def quantize_checkpoint(
     count = before = after = 0
     with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
         draft = Path(scratch, "draft")
+        draft.mkdir()
+        for name in files.names():
+            if not name.endswith((*PICKLES, ".safetensors", ".index.json", ".gguf")):
+                shutil.copyfile(files.path(name), draft / name)
+
         for shard in progress(sorted(set(files.shards.values()))):
             tensors = {}
             for name in (name for name, file in files.shards.items() if file == shard):
@@ -60,9 +65,6 @@ def quantize_checkpoint(
             shards |= dict.fromkeys(tensors, shard)
             after += sum(tensor.nbytes for tensor in tensors.values())
 
-        for name in files.names():
-            if not name.endswith((*PICKLES, ".safetensors", ".index.json", ".gguf")):
-                shutil.copyfile(files.path(name), draft / name)
         scheme = {
             "quant_method": "fp8",
             "fmt": "e4m3",
