@@ -79,4 +79,5 @@ def stack(
             named_tensors(result, ""), named_tensors(weight, ""), strict=True
         ):
             target[index] = source[0]
+        del weight, source  # Before the next is read.
     return result

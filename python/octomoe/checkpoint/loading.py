@@ -116,6 +116,7 @@ class _Block:
                 f"load: layer is {layer}, but must be one that has a router in {files.name}: "
                 f"{layers}."
             )
+        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._router = found[layer]
         self._name = self._router.rpartition(".")[0]
 
@@ -199,7 +200,7 @@ class _Block:
             read_stacked,
             self._files,
             self._scheme,
-            transposed=config.is_gpt_oss or config.is_llama4,
+            scratch=self._scratch if config.is_gpt_oss or config.is_llama4 else None,
             biased=config.is_gpt_oss,
         )
         if projection == "down":

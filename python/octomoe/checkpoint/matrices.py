@@ -61,10 +61,14 @@ def read_stacked(
     rows: int,
     cols: int,
     *,
-    transposed: bool,
+    scratch: Tensor | None,
     biased: bool,
 ) -> Weight:
-    """One expert's part of a tensor that has all, such as `...experts.down_proj`."""
+    """One expert's part of a tensor that has all, such as `...experts.down_proj`.
+
+    With `scratch`, which is bytes, floats are stored transposed, and the result lies in it until
+    the next call. A fresh copy for each expert would fragment the heap.
+    """
     name = files.first_of(f"{stack}_blocks") or stack
 
     def own(tensor_name: str, dims: int) -> Tensor:
@@ -81,8 +85,11 @@ def read_stacked(
     if data.dtype not in _FLOATS:
         scale = own(f"{stack}_scale_inv" if name == stack else f"{stack}_scales", 3)
     with files.blamed_for(name):
-        if scale is None:
-            weight = Weight((data.T.contiguous() if transposed else data)[None])
+        if scale is None and scratch is not None:
+            room = scratch.resize_(data.nbytes).view(data.dtype).view(1, *data.T.shape)
+            weight = Weight(room.copy_(data.T))
+        elif scale is None:
+            weight = Weight(data[None])
         elif data.dtype == torch.float8_e4m3fn:
             weight = _scaled(scheme, data, scale, None, None)
         else:
