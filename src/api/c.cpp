@@ -59,7 +59,7 @@ class Arguments {
   }
 
   Weight weight(const char* name, const octomoe_weight* pointer) const {
-    const octomoe_weight& given = sized(name, required(name, pointer));
+    const octomoe_weight& given = sized(name, pointer);
     const auto of = [&](const char* field) { return std::string(name) + field; };
     Weight weight{.data = tensor(of(".data").c_str(), given.data),
                   .scale = optional(of(".scale").c_str(), given.scale),
@@ -75,7 +75,7 @@ class Arguments {
 
   [[nodiscard]] ExpertsOptions options(const octomoe_experts_options* pointer) const {
     if (pointer == nullptr) return {};
-    const octomoe_experts_options& given = sized("options", *pointer);
+    const octomoe_experts_options& given = sized("options", pointer);
     const auto per_expert = [&](const char* name, const octomoe_per_expert& number) {
       return number.each != nullptr ? PerExpert(tensor(name, number.each))
                                     : PerExpert(number.value);
@@ -99,7 +99,7 @@ class Arguments {
 
   [[nodiscard]] CallOptions options(const octomoe_call_options* pointer) const {
     if (pointer == nullptr) return {};
-    const octomoe_call_options& given = sized("options", *pointer);
+    const octomoe_call_options& given = sized("options", pointer);
     return {.x_scale = optional("x_scale", given.x_scale),
             .scale = given.scale,
             .weight_on = choice("weight_on", given.weight_on, WeightOn::gate_up),
@@ -111,7 +111,7 @@ class Arguments {
 
   [[nodiscard]] RouterOptions options(const octomoe_router_options* pointer) const {
     if (pointer == nullptr) return {};
-    const octomoe_router_options& given = sized("options", *pointer);
+    const octomoe_router_options& given = sized("options", pointer);
     return {.score = choice("score", given.score, Score::none),
             .renormalize = given.renormalize != 0,
             .bias = optional("bias", given.bias),
@@ -129,7 +129,8 @@ class Arguments {
 
   /// Each struct has had one size so far. One that grows must go on taking its earlier sizes.
   template <class T>
-  const T& sized(const char* name, const T& given) const {
+  const T& sized(const char* name, const T* pointer) const {
+    const T& given = required(name, pointer);
     if (given.size != sizeof(T)) {
       core::refuse(
           call_, name, ".size is ", given.size, ", but must be ", sizeof(T),
@@ -206,8 +207,10 @@ octomoe_status octomoe_router_create(int64_t top_k, const octomoe_router_options
   });
 }
 
+// NOLINTBEGIN(misc-const-correctness): these end what they point to.
 void octomoe_experts_destroy(octomoe_experts* experts) { delete experts; }
 void octomoe_router_destroy(octomoe_router* router) { delete router; }
+// NOLINTEND(misc-const-correctness)
 
 octomoe_status octomoe_experts_workspace_bytes(const octomoe_experts* experts, int64_t tokens,
                                                int64_t top_k, size_t* bytes) {

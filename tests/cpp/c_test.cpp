@@ -37,7 +37,8 @@ struct Both {
   }
 };
 
-struct CInterface : testing::Test {
+class CInterface : public testing::Test {
+ protected:
   Both<float> values{DType::fp32, {4, 32, 32}};
   Both<std::uint8_t> codes{DType::uint8, {4, 32, 16}};
   Both<float> scale{DType::fp32, {4, 32, 2}};
