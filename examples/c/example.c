@@ -5,8 +5,8 @@
 
 static void check(octomoe_status status) {
   if (status == OCTOMOE_OK) return;
-  fprintf(stderr, "%s\n", octomoe_last_error());
-  exit(EXIT_FAILURE);
+  fputs(octomoe_last_error(), stderr);
+  _Exit(EXIT_FAILURE);
 }
 
 static octomoe_tensor floats(float* values, int32_t rank, const int64_t* shape) {
@@ -16,7 +16,8 @@ static octomoe_tensor floats(float* values, int32_t rank, const int64_t* shape) 
 int main(void) {
   const octomoe_tensor ups = floats((float[]){1, 0, 0, 1, 1, 0, 0, 1}, 3, (int64_t[]){2, 2, 2});
   const octomoe_tensor downs = floats((float[]){1, 0, 0, 1, 10, 0, 0, 10}, 3, (int64_t[]){2, 2, 2});
-  octomoe_weight up = OCTOMOE_DEFAULT_WEIGHT, down = OCTOMOE_DEFAULT_WEIGHT;
+  octomoe_weight up = OCTOMOE_DEFAULT_WEIGHT;
+  octomoe_weight down = OCTOMOE_DEFAULT_WEIGHT;
   up.data = &ups;
   down.data = &downs;
   octomoe_experts_options options = OCTOMOE_DEFAULT_EXPERTS_OPTIONS;
