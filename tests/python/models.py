@@ -45,7 +45,7 @@ FAMILIES = {
     },
     "glm4_moe": {**_DEEPSEEK, "routed_scaling_factor": 1.5},
     "llama4_text": {**_WIDE, "intermediate_size_mlp": 64, "num_experts_per_tok": 1},
-    "gpt_oss": {**_WIDE, "swiglu_limit": 1.0},
+    "gpt_oss": _WIDE,
 }
 
 
@@ -56,6 +56,8 @@ def make_model(family, **changes):
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):
             tensor.copy_(torch.rand(VOCABULARY, EXPERTS).topk(2).indices)
+        elif name.endswith("gate_up_proj_bias"):
+            tensor.normal_(std=4)  # Which reaches gpt-oss's limit of 7.
         elif ".mlp." in name or ".feed_forward." in name:
             tensor.normal_(std=0.3 if "bias" in name else HIDDEN**-0.5)
     return model.eval().requires_grad_(False)
