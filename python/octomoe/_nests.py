@@ -1,4 +1,4 @@
-"""The tensors inside a Weight, an Experts or a Router."""
+"""The tensors inside a Weight, an Experts, a Router or a tuple."""
 
 import dataclasses
 from collections.abc import Callable, Iterator

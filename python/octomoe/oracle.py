@@ -1,21 +1,20 @@
 """The slow reference that judges every back end."""
 
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 
 from octomoe import _arguments as arguments
 from octomoe import _native
 from octomoe._call import Options, top_k_of
+from octomoe._nests import map_tensors
 from octomoe.experts import Experts
 
 T = TypeVar("T")
 
 
 def _on_cpu(spec: T) -> T:
-    if isinstance(spec, tuple):
-        return cast("T", tuple(map(_on_cpu, spec)))
-    return cast("T", spec.detach().cpu()) if isinstance(spec, torch.Tensor) else spec
+    return map_tensors(spec, lambda tensor: tensor.detach().cpu())
 
 
 def reference(

@@ -68,12 +68,13 @@ def stack(
         read(experts[0]),
         lambda tensor: tensor.new_empty((len(experts), *tensor.shape[1:]), device=device),
     )
+    expected = layout(result)
     for index, expert in enumerate(experts):
         weight = read(expert)
-        if layout(weight) != layout(result):
+        if layout(weight) != expected:
             raise ValueError(
                 f"{name} of expert {expert} is {layout(weight)}, but must be like expert "
-                f"{experts[0]}'s, {layout(result)}."
+                f"{experts[0]}'s, {expected}."
             )
         for (_, target), (_, source) in zip(
             named_tensors(result, ""), named_tensors(weight, ""), strict=True

@@ -70,16 +70,16 @@ class Files:
     @functools.cached_property
     def shards(self) -> dict[str, str]:
         """Each tensor's file."""
-        present = [name for name in (INDEX, SINGLE) if (self._folder / name).exists()]
-        if not present and self._on_hub:
-            present = [
-                name for name in (INDEX, SINGLE) if _is_on_hub(self.name, name, self._folder.name)
-            ]
-        if not present:
+        names = (INDEX, SINGLE)
+        present = next((name for name in names if (self._folder / name).exists()), None)
+        if present is None and self._on_hub:  # Asking fetches the file, so it stops at the first.
+            commit = self._folder.name
+            present = next((name for name in names if _is_on_hub(self.name, name, commit)), None)
+        if present is None:
             pickled = [name for name in self.names() if name.endswith(PICKLES)]
             why = f" {pickled[0]} is pickled, and is never loaded." if pickled else ""
             raise ValueError(f"{self.name} has neither {SINGLE} nor {INDEX}.{why}")
-        if present[0] == SINGLE:
+        if present == SINGLE:
             with self.open(SINGLE) as file:
                 return dict.fromkeys(file.keys(), SINGLE)
         shards = self.json(INDEX).get("weight_map")

@@ -14,7 +14,7 @@ from octomoe import _arguments as arguments
 from octomoe.checkpoint import cutting
 from octomoe.checkpoint.config import read_config
 from octomoe.checkpoint.files import Files
-from octomoe.checkpoint.matrices import read_matrix, read_stacked
+from octomoe.checkpoint.matrices import projection_name, read_matrix, read_stacked
 from octomoe.checkpoint.scheme import read_scheme
 from octomoe.experts import Experts
 from octomoe.layer import Layer
@@ -23,7 +23,6 @@ from octomoe.weight import Weight
 _MODELS = ("model.", "language_model.model.", "model.language_model.", "")
 _BLOCKS = ("mlp", "block_sparse_moe", "feed_forward", "ffn")
 _PROJECTIONS = ("gate", "up", "down")
-_NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 
 #: Shards are cut at multiples of this, which keeps every format aligned for the fast kernels.
 _SHARD_UNIT = 32
@@ -187,7 +186,7 @@ class _Block:
         numbered = any(name.startswith(f"{module_of(0)}.w1.") for name in self._files.shards)
 
         def read(expert: int, projection: str) -> Weight:
-            name = _NUMBERED[projection] if numbered else f"{projection}_proj"
+            name = projection_name(projection, numbered=numbered)
             sizes = (intermediate, self.config.hidden)
             rows, cols = sizes[::-1] if projection == "down" else sizes
             return read_matrix(self._files, self._scheme, f"{module_of(expert)}.{name}", rows, cols)

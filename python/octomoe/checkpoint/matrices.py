@@ -17,15 +17,22 @@ _IN_ORDER = tuple(range(8))
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
+def projection_name(projection: str, *, numbered: bool) -> str:
+    """A checkpoint's name for gate, up or down."""
+    return (
+        {"gate": "w1", "up": "w3", "down": "w2"}[projection] if numbered else f"{projection}_proj"
+    )
+
+
 def read_matrix(files: Files, scheme: Scheme, module: str, rows: int, cols: int) -> Weight:
     """That of a linear layer, such as `model.layers.3.mlp.experts.0.up_proj`."""
     name = files.first_of(f"{module}.weight_packed", f"{module}.qweight") or f"{module}.weight"
     data = files.tensor(name)
-    suffixes = ("weight_scale_inv", "weight_scale", "scale", "scales")
-    scale_name = files.first_of(*(f"{module}.{suffix}" for suffix in suffixes))
     if data.dtype in _FLOATS:
         with files.blamed_for(name):
             return _sized(Weight(data[None]), rows, cols)
+    suffixes = ("weight_scale_inv", "weight_scale", "scale", "scales")
+    scale_name = files.first_of(*(f"{module}.{suffix}" for suffix in suffixes))
     scale = files.tensor(scale_name or f"{module}.{_scale_suffix(scheme)}")
     is_gptq = name.endswith("qweight")
 

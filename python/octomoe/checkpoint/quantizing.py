@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from octomoe.checkpoint.config import Config, read_config
 from octomoe.checkpoint.files import CONFIG, INDEX, PICKLES, Files
+from octomoe.checkpoint.matrices import projection_name
 from octomoe.weight import quantize
 
 BLOCK = (128, 128)
@@ -117,8 +118,8 @@ def _matrices(
     if tensor.dim() != 3:
         raise ValueError(f"it has shape {list(tensor.shape)}, but must have 3 axes.")
     numbered = config.model_type in ("mixtral", "deepseek_v4")
-    gate, up, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-    projections = [down] if key == "down_proj" else [gate, up]
+    parts = ("down",) if key == "down_proj" else ("gate", "up")
+    projections = [projection_name(part, numbered=numbered) for part in parts]
     for expert, own in enumerate(tensor):
         for projection, matrix in zip(projections, own.chunk(len(projections)), strict=True):
             yield f"{experts}.{expert}.{projection}.weight", matrix
