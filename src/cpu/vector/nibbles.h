@@ -3,8 +3,8 @@
 // A step takes a whole vector of codes, so each lane has eight columns of a row. They become signed
 // bytes, and each in turn moves to the top of its word and converts. The inputs are rearranged to
 // match, once for a tile. Beside what stream.h names, the Isa has
-//   Bytes, shuffle(table, index)    pshufb: a look-up within each 16 bytes, or 0 for a negative
-//   index set_group(vector, n, value)     gives the value to lanes 4n to 4n + 3, for n from 1
+//   Bytes, shuffle(table, index)    a look-up within each 16 bytes, or 0 for a negative index
+//   set_group(vector, n, value)     gives the value to lanes 4n to 4n + 3, for n from 1
 #pragma once
 
 #include <cstdint>
