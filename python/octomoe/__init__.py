@@ -1,6 +1,6 @@
 """The fused, quantised Mixture-of-Experts layer, for Hopper GPUs and CPUs."""
 
-from octomoe import _native, integrations
+from octomoe import _native, compat, integrations
 from octomoe.activation import Activation
 from octomoe.checkpoint.loading import load
 from octomoe.experts import Experts, Plan, moe
@@ -20,6 +20,7 @@ __all__ = [
     "Router",
     "Sorted",
     "Weight",
+    "compat",
     "integrations",
     "load",
     "moe",

@@ -1,0 +1,92 @@
+"""Errors in the words of the function that the user called."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+from torch import Tensor
+
+from octomoe import _arguments as arguments
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+#: Stands for the call's name in a message, until `reworded` puts that in.
+CALL = "compat"
+
+PACKED = "octomoe reads weights as the checkpoint stores them, not as packed for another kernel"
+
+#: What vLLM and SGLang call the library's arguments.
+ENGINE_NAMES = {
+    "x": "hidden_states",
+    "x_scale": "a1_scale",
+    "ids": "topk_ids",
+    "weights": "topk_weights",
+    "scale": "routed_scaling_factor",
+} | {
+    f"{ours}.{field}": name
+    for ours, theirs in (("gate_up", "w1"), ("gate", "w1"), ("up", "w1"), ("down", "w2"))
+    for field, name in (
+        ("data", theirs),
+        ("scale", f"{theirs}_scale"),
+        ("zero", f"{theirs}_zp"),
+        ("bias", f"{theirs}_bias"),
+        ("block", "block_shape"),
+    )
+}
+
+_SUBJECT = re.compile(r"^\w+: ([\w.]+)")
+
+
+def reworded(names: Mapping[str, str]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Has a function's errors begin with its own name, and its name for the argument."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        def subject(match: re.Match[str]) -> str:
+            return f"{function.__name__}: {names.get(match[1], match[1])}"
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                return function(*args, **kwargs)
+            except (TypeError, ValueError) as error:
+                error.args = (_SUBJECT.sub(subject, str(error)),)
+                raise
+
+        return call
+
+    return decorate
+
+
+def refuse(name: str, value: object, expected: str) -> NoReturn:
+    came = "was given" if isinstance(value, Tensor) else f"is {value!r}"
+    raise ValueError(f"{CALL}: {name} {came}, but must be {expected}.")
+
+
+def require(name: str, value: object, only: object, reason: str) -> None:
+    """For an option that has one supported value."""
+    if isinstance(value, Tensor) or value != only:
+        refuse(name, value, f"{only!r}: {reason}")
+
+
+def look_up(name: str, value: object, table: Mapping[Any, T]) -> T:
+    """`value` may also be a member of one of the peers' enums."""
+    key = getattr(value, "value", value)
+    if not isinstance(key, str | int | None) or key not in table:
+        refuse(name, value, f"one of {', '.join(map(repr, table))}")
+    return table[key]
+
+
+def shaped(name: str, value: object, meaning: str, *sizes: int | None) -> Tensor:
+    """A size of None stands for any."""
+    tensor = arguments.tensor(CALL, name, value)
+    if tensor.dim() != len(sizes) or any(
+        size is not None and size != actual
+        for size, actual in zip(sizes, tensor.shape, strict=True)
+    ):
+        expected = ", ".join("any" if size is None else str(size) for size in sizes)
+        raise ValueError(
+            f"{CALL}: {name} has shape {list(tensor.shape)}, but must be [{expected}] ({meaning})."
+        )
+    return tensor
