@@ -8,6 +8,9 @@ import torch
 
 T = TypeVar("T")
 
+#: The metadata of a field whose tensors stay where they are when their module moves.
+STAYS = {"stays": True}
+
 
 def _parts(nest: object) -> dict[str, Any]:
     if isinstance(nest, tuple):
@@ -27,6 +30,14 @@ def named_tensors(nest: object, name: str) -> Iterator[tuple[str, torch.Tensor]]
         yield name, nest
     for key, part in _parts(nest).items():
         yield from named_tensors(part, f"{name}_{key}")
+
+
+def staying_paths(nest: object, name: str) -> Iterator[str]:
+    """Those of the tensors in its fields that are marked STAYS."""
+    for field in dataclasses.fields(nest) if dataclasses.is_dataclass(nest) else ():
+        if field.metadata == STAYS:
+            part = getattr(nest, field.name)
+            yield from (path for path, _ in named_tensors(part, f"{name}_{field.name}"))
 
 
 def map_tensors(nest: T, change: Callable[[torch.Tensor], torch.Tensor]) -> T:

@@ -72,8 +72,9 @@ def test_to_changes_the_device_and_never_a_dtype(saved, device):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_a_state_dict_updates_a_layer(tmp_path, assign):
-    make_model("gpt_oss").save_pretrained(tmp_path)
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe"], ids=["logits_bias", "selection_bias"])
+def test_a_state_dict_updates_a_layer(tmp_path, family, assign):
+    make_model(family, first_k_dense_replace=0).save_pretrained(tmp_path)
     first, second = (om.load(tmp_path, index) for index in range(2))
     first.load_state_dict(second.state_dict(), assign=assign)
     x, _ = inputs()
