@@ -1,9 +1,10 @@
 """The fused, quantised Mixture-of-Experts layer, for Hopper GPUs and CPUs."""
 
-from octomoe import _native, compat, integrations
+from octomoe import _native, compat, distributed, integrations
 from octomoe.activation import Activation
 from octomoe.checkpoint.loading import load
 from octomoe.experts import Experts, Plan, moe
+from octomoe.hybrid.experts import Hybrid
 from octomoe.layer import Layer
 from octomoe.oracle import reference
 from octomoe.router import Router
@@ -15,12 +16,14 @@ __version__ = _native.version()
 __all__ = [
     "Activation",
     "Experts",
+    "Hybrid",
     "Layer",
     "Plan",
     "Router",
     "Sorted",
     "Weight",
     "compat",
+    "distributed",
     "integrations",
     "load",
     "moe",

@@ -1,5 +1,7 @@
 """A whole MoE block, as a module."""
 
+from typing import Any
+
 import torch
 from torch.nn import functional
 
@@ -7,13 +9,14 @@ from octomoe import _arguments as arguments
 from octomoe._call import WEIGHT_ON
 from octomoe._module import HoldingModule
 from octomoe.experts import Experts, moe
+from octomoe.hybrid.experts import Hybrid
 from octomoe.router import Router
 
 
 class Layer(HoldingModule):
     """A router's matrix and rule, the experts, and any shared expert.
 
-    `.to()` changes the device, never a dtype.
+    `.to()` changes the device, never a dtype, and leaves a Hybrid's host experts on the host.
 
     Args:
         router_weight: `[experts over all ranks, hidden]`.
@@ -26,7 +29,7 @@ class Layer(HoldingModule):
 
     router_weight: torch.Tensor
     router: Router
-    experts: Experts
+    experts: Any  #: An Experts or a Hybrid, as given.
     router_bias: torch.Tensor | None
     shared: Experts | None
     token_experts: torch.Tensor | None
@@ -35,7 +38,7 @@ class Layer(HoldingModule):
         self,
         router_weight: torch.Tensor,
         router: Router,
-        experts: Experts,
+        experts: Experts | Hybrid,
         *,
         router_bias: torch.Tensor | None = None,
         shared: Experts | None = None,
@@ -44,16 +47,20 @@ class Layer(HoldingModule):
     ) -> None:
         arguments.instance("Layer", "router", router, Router)
         arguments.choice("Layer", "weight_on", weight_on, WEIGHT_ON)
-        hidden = arguments.instance("Layer", "experts", experts, Experts).down.shape[1]
-        total, _ = _shaped("router_weight", router_weight, experts, "experts", hidden)
+        hidden = _sides(experts)[0].down.shape[1]
+        moving = experts.gpu_experts if isinstance(experts, Hybrid) else experts
+        device = arguments.tensor(
+            "Layer", "router_weight", router_weight if moving is None else moving.down.data
+        ).device
+        total, _ = _shaped("router_weight", router_weight, device, "experts", hidden)
         if router_bias is not None:
-            _shaped("router_bias", router_bias, experts, total)
+            _shaped("router_bias", router_bias, device, total)
             router_bias = router_bias.float()
         if shared is not None:
             data = arguments.instance("Layer", "shared", shared, Experts).down.data
-            _shaped("shared.down", data, experts, 1, hidden, "intermediate")
+            _shaped("shared.down", data, device, 1, hidden, "intermediate")
         if token_experts is not None:
-            _shaped("token_experts", token_experts, experts, "vocabulary", router.top_k)
+            _shaped("token_experts", token_experts, device, "vocabulary", router.top_k)
             if router.bias is not None or router.groups != 1:
                 raise ValueError("Layer: router has a bias or groups, but token_experts chooses.")
         super().__init__(
@@ -72,9 +79,10 @@ class Layer(HoldingModule):
         if self.shared is not None:
             slots = (*x.shape[:-1], 1)
             add = self.shared(x, x.new_zeros(slots, dtype=torch.int32), x.new_ones(slots))
-        if self.token_experts is None:
+        if self.token_experts is None and isinstance(self.experts, Experts):
             return moe(x, logits, self.router, self.experts, weight_on=self.weight_on, add=add)
-        return self.experts(x, *self._route(logits, input_ids), weight_on=self.weight_on, add=add)
+        experts: Experts | Hybrid = self.experts
+        return experts(x, *self._route(logits, input_ids), weight_on=self.weight_on, add=add)
 
     def route(
         self, x: torch.Tensor, input_ids: torch.Tensor | None = None
@@ -109,16 +117,24 @@ class Layer(HoldingModule):
         return ids.gather(-1, order.long()).int(), weights
 
     def extra_repr(self) -> str:
-        held, hidden, intermediate = self.experts.down.shape
+        sides = _sides(self.experts)
+        _, hidden, intermediate = sides[0].down.shape
+        held = " + ".join(str(len(side.down.data)) for side in sides)
         return (
             f"{held} of {len(self.router_weight)} experts, top_k={self.router.top_k}, {hidden=}, "
-            f"{intermediate=}, format={self.experts.down.format}, shared={self.shared is not None}"
+            f"{intermediate=}, format={sides[0].down.format}, shared={self.shared is not None}"
         )
 
 
-def _shaped(name: str, value: object, beside: Experts, *sizes: int | str) -> torch.Size:
+def _sides(experts: object) -> tuple[Experts, ...]:
+    if isinstance(experts, Hybrid):
+        return experts.sides
+    return (arguments.instance("Layer", "experts", experts, Experts),)
+
+
+def _shaped(name: str, value: object, device: torch.device, *sizes: int | str) -> torch.Size:
     """A size that is a name may be anything but 0."""
-    tensor, device = arguments.tensor("Layer", name, value), beside.down.data.device
+    tensor = arguments.tensor("Layer", name, value)
     if tensor.dim() != len(sizes) or not all(
         got == size if isinstance(size, int) else got > 0
         for got, size in zip(tensor.shape, sizes, strict=True)

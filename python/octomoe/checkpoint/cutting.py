@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from octomoe._nests import map_tensors, named_tensors
+from octomoe.hybrid.slices import Allocate
 from octomoe.weight import Weight
 
 
@@ -53,7 +52,7 @@ def _cut(weight: Weight, grid: tuple[Any, slice], **changes: Any) -> Weight:
 
 
 def stack(
-    read: Callable[[int], Weight], experts: Sequence[int], device: torch.device, name: str
+    read: Callable[[int], Weight], experts: Sequence[int], allocate: Allocate, name: str
 ) -> Weight:
     """Holds the result and one expert at a time."""
 
@@ -66,7 +65,7 @@ def stack(
 
     result = map_tensors(
         read(experts[0]),
-        lambda tensor: tensor.new_empty((len(experts), *tensor.shape[1:]), device=device),
+        lambda tensor: allocate((len(experts), *tensor.shape[1:]), tensor.dtype),
     )
     expected = layout(result)
     for index, expert in enumerate(experts):

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from octomoe.checkpoint.files import Files
 from octomoe.checkpoint.matrices import projection_name, read_matrix, read_stacked
 from octomoe.checkpoint.scheme import read_scheme
 from octomoe.experts import Experts
+from octomoe.hybrid import placement, slices
+from octomoe.hybrid.experts import Hybrid
 from octomoe.layer import Layer
 from octomoe.weight import Weight
 
@@ -38,6 +40,8 @@ def load(
     device: str | torch.device = "cpu",
     experts: range | None = None,
     shard: tuple[int, int] | None = None,
+    gpu_bytes: int | None = None,
+    counts: Any = None,
 ) -> Layer:
     """One MoE block of a Hugging Face checkpoint, in the checkpoint's own format.
 
@@ -47,6 +51,9 @@ def load(
         path: A folder, or a name on the Hub.
         experts: Those to hold. The part with expert 0 also has the shared expert.
         shard: `(rank, world)`: a slice of every expert's `intermediate`. Rank 0 has down's bias.
+        gpu_bytes: What the routed experts may take on `device`, or wherever the layer is moved. If
+            they need more, the layer has a `Hybrid`, with the rest in host memory.
+        counts: `[experts over all ranks]`: how often each is used. The most used go on the GPU.
     """
     if not isinstance(path, str | os.PathLike):
         raise arguments.wrong_type("load", "path", path, "a str or a path")
@@ -59,6 +66,7 @@ def load(
         raise ValueError(
             f"load: device is {device!r}, but must be cpu, or a GPU that PyTorch sees."
         )
+    placement.check_budget("load", gpu_bytes, counts)
     rank, world = (0, 1) if shard is None else _rank_and_world(shard)
     block = _Block(Files(path), arguments.integer("load", "layer", layer), where, rank, world)
     every = range(block.config.experts)
@@ -72,7 +80,8 @@ def load(
         raise ValueError(
             f"load: experts is {experts!r}, but must be a consecutive part of {every}."
         )
-    return block.layer(held)
+    uses = placement.checked_counts("load", counts, len(every))
+    return block.layer(held, gpu_bytes, uses)
 
 
 def _rank_and_world(shard: object) -> tuple[int, int]:
@@ -115,11 +124,12 @@ class _Block:
                 f"load: layer is {layer}, but must be one that has a router in {files.name}: "
                 f"{layers}."
             )
+        self._allocate = slices.allocating_on(device)
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._router = found[layer]
         self._name = self._router.rpartition(".")[0]
 
-    def layer(self, held: range) -> Layer:
+    def layer(self, held: range, gpu_bytes: int | None, counts: torch.Tensor) -> Layer:
         config, files = self.config, self._files
         self._part(config.intermediate)  # Refuses too many shards before anything is read.
         router = config.router
@@ -148,7 +158,7 @@ class _Block:
         if config.shared_intermediate and held.start == 0:
             module = f"{self._name}.shared_expert{'' if config.is_llama4 else 's'}"
             read = self._separate(lambda _: module, config.shared_intermediate)
-            shared = self._experts(read, range(1), config.shared_intermediate)
+            shared = self._experts(read, range(1), config.shared_intermediate, self._allocate)
         stacked = files.first_of(
             *(f"{self._name}.experts.down_proj{end}" for end in ("", "_blocks"))
         )
@@ -162,14 +172,29 @@ class _Block:
         return Layer(
             router_weight,
             router,
-            self._experts(
-                read, held, config.intermediate, first_expert=held.start, num_experts=config.experts
-            ),
+            self._routed(read, held, gpu_bytes, counts),
             router_bias=router_bias,
             shared=shared,
             token_experts=token_experts,
             weight_on="input" if config.is_llama4 else "output",
         )
+
+    def _routed(
+        self, read: Reader, held: range, gpu_bytes: int | None, counts: torch.Tensor
+    ) -> Experts | Hybrid:
+        config = self.config
+
+        def gather(ids: Sequence[int], allocate: slices.Allocate, **options: Any) -> Experts:
+            return self._experts(read, ids, config.intermediate, allocate, **options)
+
+        if gpu_bytes is not None:
+            size = slices.expert_bytes(gather(held[:1], slices.allocating_on(torch.device("cpu"))))
+            uses = counts[None, held.start : held.stop]
+            (resident,) = placement.choose([(len(held), size)], gpu_bytes, uses)
+            if len(resident) < len(held):
+                ids = [held[index] for index in resident]
+                return placement.build(gather, held, ids, config.experts, self._device)
+        return gather(held, self._allocate, first_expert=held.start, num_experts=config.experts)
 
     def _router_tensor(self, key: str, *shape: int) -> torch.Tensor:
         name = f"{self._router}.{key}"
@@ -225,7 +250,14 @@ class _Block:
         )
         return slice(start, min(stop, intermediate))
 
-    def _experts(self, read: Reader, held: range, intermediate: int, **options: Any) -> Experts:
+    def _experts(
+        self,
+        read: Reader,
+        held: Sequence[int],
+        intermediate: int,
+        allocate: slices.Allocate,
+        **options: Any,
+    ) -> Experts:
         part = self._part(intermediate)
 
         def own(projection: str, expert: int) -> Weight:
@@ -240,7 +272,7 @@ class _Block:
             cutting.stack(
                 functools.partial(own, projection),
                 held,
-                self._device,
+                allocate,
                 f"{self._files.name}, {self._name}: {projection}",
             )
             for projection in _PROJECTIONS

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,11 @@ from octomoe import _arguments as arguments
 from octomoe import _ops
 from octomoe._autograd import forbid_backward
 from octomoe._module import HoldingModule
+from octomoe._nests import map_tensors
 from octomoe.checkpoint.loading import load
 from octomoe.experts import Experts
+from octomoe.hybrid import placement, slices
+from octomoe.hybrid.experts import Hybrid
 from octomoe.integrations._gating import recognise
 from octomoe.weight import FORMATS, Weight, quantize
 
@@ -29,18 +32,24 @@ def register() -> None:
         registry.register(NAME, _forward)
 
 
-def patch(model: Model, *, format: str | None = None) -> Model:
+def patch(
+    model: Model, gpu_bytes: int | None = None, *, counts: Any = None, format: str | None = None
+) -> Model:
     """Has all of a model's experts run on octomoe, and returns it.
 
     Modules that the registry cannot reach are replaced, and their weights converted once.
 
     Args:
+        gpu_bytes: What the routed experts of all blocks together may take on the GPU. The rest go
+            to host memory, and stay there when the model is moved, as by `model.cuda()`.
+        counts: `[blocks, experts]`: how often each is used. The most used go on the GPU.
         format: Also quantises 16-bit and FP32 experts, as `quantize` does by default, but INT4 in
             groups of 32. MXFP4 weights that transformers has expanded come back exactly.
     """
     arguments.instance("patch", "model", model, nn.Module)
     if format is not None:
         arguments.choice("patch", "format", format, FORMATS)
+    placement.check_budget("patch", gpu_bytes, counts)
     # By name, so that each original is freed as it is replaced.
     names = [name for name, module in model.named_modules() if _has_experts(module)]
     if not names and not any(isinstance(module, HoldingModule) for module in model.modules()):
@@ -54,18 +63,33 @@ def patch(model: Model, *, format: str | None = None) -> Model:
             model.set_submodule(name, _Llama4Block(module, format))
         elif type(module).__name__ == "Mxfp4GptOssExperts":
             model.set_submodule(name, ExpertsModule(_reloaded(model, name, module)))
-        elif format is not None:
-            model.set_submodule(name, ExpertsModule(_quantized(_experts_of(module), format)))
+        elif format is not None or gpu_bytes is not None:
+            own = map_tensors(_experts_of(module), Tensor.detach)
+            model.set_submodule(name, ExpertsModule(_quantized(own, format)))
         else:
             _describe(module)
             module.config._experts_implementation_internal = NAME
+    if gpu_bytes is not None:
+        _place(model, gpu_bytes, counts)
     return model
+
+
+def _place(model: nn.Module, gpu_bytes: int, counts: object) -> None:
+    blocks = [module for module in model.modules() if isinstance(module, HoldingModule)]
+    experts: list[Any] = [block.experts for block in blocks]
+    if any(isinstance(own, Hybrid) for own in experts):
+        raise ValueError("patch: gpu_bytes was given, but the model's experts are already placed.")
+    sizes = [(len(own.down.data), slices.expert_bytes(own)) for own in experts]
+    del experts  # So that each original is freed as it is replaced.
+    uses = placement.checked_counts("patch", counts, len(sizes), max(sizes)[0])
+    for block, resident in zip(blocks, placement.choose(sizes, gpu_bytes, uses), strict=True):
+        block._hold("experts", placement.split(cast(Experts, block.experts), resident))
 
 
 class ExpertsModule(HoldingModule):
     """Stands for a module of experts."""
 
-    experts: Experts
+    experts: Experts | Hybrid
 
     def __init__(self, experts: Experts) -> None:
         super().__init__(experts=experts)
@@ -77,7 +101,7 @@ class ExpertsModule(HoldingModule):
 class _Llama4Block(HoldingModule):
     """The original runs every token through every expert."""
 
-    experts: Experts
+    experts: Experts | Hybrid
 
     def __init__(self, block: Any, format: str | None) -> None:
         own = block.experts
@@ -108,7 +132,9 @@ def _has_experts(module: Any) -> bool:
 def _reloaded(model: Any, name: str, module: Any) -> Experts:
     """transformers has shuffled these for its own kernel, so they come from the checkpoint."""
     layer = int(re.findall(r"\d+", name)[-1])
-    return load(model.name_or_path, layer, device=module.down_proj_bias.device).experts
+    return cast(
+        Experts, load(model.name_or_path, layer, device=module.down_proj_bias.device).experts
+    )
 
 
 def _quantized(experts: Experts, format: str | None) -> Experts:

@@ -1,0 +1,157 @@
+"""Running both sides of a layer at once."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from octomoe import _arguments as arguments
+from octomoe import _native, _workspace
+from octomoe._autograd import forbid_backward
+from octomoe._call import Options, top_k_of
+from octomoe._composite import Batch, Composite, Inputs, is_capturing
+from octomoe._nests import STAYS
+from octomoe._subset import held_ids, stated_total
+from octomoe.experts import Experts
+from octomoe.hybrid.break_even import FEW_ROWS, break_even_rows
+from octomoe.hybrid.staging import Staging
+from octomoe.hybrid.streaming import Stream
+
+_CALL = "Hybrid"
+
+
+@dataclass(frozen=True, eq=False)
+class Hybrid(Composite):
+    """Called like `experts`, on GPU tensors. A call waits for its inputs, so no graph captures it.
+
+    Attributes:
+        gpu_experts: Those on the GPU, or None if there are none. Until a module that holds them is
+            moved there they may be on the CPU, and so are a call's tensors.
+        cpu_experts: The others, by `first_expert` or `expert_map`. They stream faster if pinned.
+        stream: Whether to copy the host experts that a call uses to the GPU, and run them there.
+            By default a long batch does when that is faster, unless a side is `batch_invariant`.
+    """
+
+    gpu_experts: Experts | None
+    cpu_experts: Experts = field(metadata=STAYS)
+    _: KW_ONLY
+    stream: bool | None = None
+    # Each object has its own. So declared, they are no fields.
+    _total: ClassVar[int]
+    _tensors: ClassVar[list[Tensor]]
+    _chooses: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        gpu, cpu = self.gpu_experts, self.cpu_experts
+        if not arguments.instance(_CALL, "cpu_experts", cpu, Experts).down.data.is_cpu:
+            raise ValueError(
+                f"Hybrid: cpu_experts is on {cpu.down.data.device}, but must be on the CPU."
+            )
+        if self.stream is not None:
+            arguments.flag(_CALL, "stream", self.stream)
+        held = held_ids(cpu)
+        if gpu is not None:
+            hidden = arguments.instance(_CALL, "gpu_experts", gpu, Experts).down.shape[1]
+            if hidden != cpu.down.shape[1]:
+                raise ValueError(
+                    f"Hybrid: cpu_experts has a hidden size of {cpu.down.shape[1]}, but must have "
+                    f"that of gpu_experts, {hidden}."
+                )
+            if both := set(held).intersection(held_ids(gpu)):
+                raise ValueError(
+                    f"Hybrid: expert {min(both)} is in gpu_experts and in cpu_experts, but must be "
+                    "in one. Give each its first_expert or expert_map."
+                )
+        sides = self.sides
+        is_invariant = any(side.batch_invariant for side in sides)
+        vars(self).update(
+            _total=max(
+                max(stated_total(side) or 0, side.first_expert + len(side.down.data))
+                for side in sides
+            ),
+            _tensors=[tensor for side in sides for tensor in side._packed.tensors],
+            _chooses=bool(held) and self.stream is None and not is_invariant,
+        )
+
+    @property
+    def sides(self) -> tuple[Experts, ...]:
+        """Those that are there, the GPU's first."""
+        return tuple(side for side in (self.gpu_experts, self.cpu_experts) if side is not None)
+
+    def _run(
+        self, inputs: Inputs, options: Options, out: Tensor | None, workspace: Tensor | None
+    ) -> Tensor:
+        x = arguments.tensor(_CALL, "x", inputs[0])
+        if is_capturing(x.device):
+            raise RuntimeError("Hybrid: a CUDA graph cannot capture a call that runs on the host.")
+        result = options.result(_CALL, x, top_k_of(_CALL, inputs[1]), out)
+        if not torch.is_grad_enabled():
+            return self._fill(result, inputs, options, workspace)
+        with torch.no_grad():
+            self._fill(result, inputs, options, workspace)
+        return forbid_backward(result, (*inputs, options.add, *self._tensors))
+
+    def _fill(
+        self, result: Tensor, inputs: Inputs, options: Options, workspace: Tensor | None
+    ) -> Tensor:
+        if workspace is not None:
+            arguments.tensor(_CALL, "workspace", workspace)
+        is_long = inputs[1].numel() >= FEW_ROWS * self._total
+        if self.stream or (is_long and self._chooses and result.is_cuda):
+            batch = self._checked(result, inputs, options)
+            stream = Stream(self.cpu_experts, batch.ids.cpu())
+            if self.stream or stream.mean_rows >= self._break_even_rows(result.device):
+                return self._streamed(batch, stream, workspace)
+        return self._on_host(result, inputs, options, workspace)
+
+    def _checked(self, result: Tensor, inputs: Inputs, options: Options) -> Batch:
+        device = (inputs[0] if self.gpu_experts is None else self.gpu_experts.down.data).device
+        return Batch(_CALL, self.cpu_experts.down.shape[1], device, inputs, options, result)
+
+    def _on_host(
+        self, result: Tensor, inputs: Inputs, options: Options, workspace: Tensor | None
+    ) -> Tensor:
+        """The inputs leave before the GPU starts, so that the host never waits for its experts."""
+        gpu, cpu = self.gpu_experts, self.cpu_experts
+        x_scale, *numbers, add, live, _ = spec = options.spec(_CALL, inputs[0])
+        staging = Staging.of(
+            (*inputs, x_scale, add if gpu is None else None, live),
+            result,
+            lambda: self._checked(result, inputs, options),
+        )
+        if gpu is not None:
+            scratch = _workspace.given_or_taken(workspace, gpu.down.data)
+            _native.run(gpu._spec, None, (*inputs, staging.gpu_sums), spec, scratch)
+        x, ids, weights, x_scale, add, live = staging.wait()
+        _native.run(
+            cpu._spec,
+            None,
+            (x, ids, weights, staging.host_sums),
+            (x_scale, *numbers, add, live, None),
+            _workspace.given_or_taken(None, x),
+        )
+        if gpu is None:
+            return result.copy_(staging.host_sums_on_gpu)
+        return torch.add(staging.gpu_sums, staging.host_sums_on_gpu, out=result)
+
+    def _streamed(self, batch: Batch, stream: Stream, workspace: Tensor | None) -> Tensor:
+        gpu, x, weights = self.gpu_experts, batch.x, batch.weights
+        options = batch.options._replace(x_scale=batch.x_scale, add=None, live_tokens=None)
+        sums = x.new_zeros((batch.tokens, *batch.row_shape), dtype=torch.float32)
+        max_sms = None if gpu is None else gpu.max_sms
+        with stream.groups(x.device, num_experts=self._total, max_sms=max_sms) as groups:
+            if gpu is not None:
+                gpu._run(None, (x, batch.ids, weights), options, sums, workspace)
+            for group, ids in groups:
+                if options.combine:
+                    group._run(None, (x, ids, weights), options._replace(add=sums), sums, None)
+                else:
+                    sums += group._run(None, (x, ids, weights), options, sums.clone(), None)
+        return batch.finish(sums)
+
+    def _break_even_rows(self, device: torch.device) -> float:
+        def alone(stream: bool) -> Hybrid:
+            return Hybrid(None, self.cpu_experts, stream=stream)
+
+        return break_even_rows(self.cpu_experts, device, alone)
