@@ -52,32 +52,37 @@ def _cut(weight: Weight, grid: tuple[Any, slice], **changes: Any) -> Weight:
 
 
 def stack(
-    read: Callable[[int], Weight], experts: Sequence[int], allocate: Allocate, name: str
-) -> Weight:
-    """Holds the result and one expert at a time."""
+    read: Callable[[int], tuple[Weight, ...]],
+    experts: Sequence[int],
+    allocate: Allocate,
+    names: Sequence[str],
+) -> tuple[Weight, ...]:
+    """A stack for each of an expert's weights. It holds the result and one expert at a time."""
+    stacks: tuple[Weight, ...] = ()
 
-    def layout(weight: Weight) -> dict[str, object]:
-        tensors = {
-            key[1:]: (tensor.dtype, list(tensor.shape[1:]))
-            for key, tensor in named_tensors(weight, "")
-        }
-        return {"format": weight.format, "block": weight.block, **tensors}
-
-    result = map_tensors(
-        read(experts[0]),
-        lambda tensor: allocate((len(experts), *tensor.shape[1:]), tensor.dtype),
-    )
-    expected = layout(result)
-    for index, expert in enumerate(experts):
-        weight = read(expert)
-        if layout(weight) != expected:
-            raise ValueError(
-                f"{name} of expert {expert} is {layout(weight)}, but must be like expert "
-                f"{experts[0]}'s, {expected}."
-            )
+    def put(index: int, weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
+        result = stacks or map_tensors(
+            weights, lambda tensor: allocate((len(experts), *tensor.shape[1:]), tensor.dtype)
+        )
+        for name, into, weight in zip(names, result, weights, strict=True):
+            if _layout(weight) != _layout(into):
+                raise ValueError(
+                    f"{name} of expert {experts[index]} is {_layout(weight)}, but must be like "
+                    f"expert {experts[0]}'s, {_layout(into)}."
+                )
         for (_, target), (_, source) in zip(
-            named_tensors(result, ""), named_tensors(weight, ""), strict=True
+            named_tensors(result, ""), named_tensors(weights, ""), strict=True
         ):
             target[index] = source[0]
-        del weight, source  # Before the next is read.
-    return result
+        return result
+
+    for index, expert in enumerate(experts):
+        stacks = put(index, read(expert))
+    return stacks
+
+
+def _layout(weight: Weight) -> dict[str, object]:
+    tensors = {
+        key[1:]: (tensor.dtype, list(tensor.shape[1:])) for key, tensor in named_tensors(weight, "")
+    }
+    return {"format": weight.format, "block": weight.block, **tensors}

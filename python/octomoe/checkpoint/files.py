@@ -25,6 +25,7 @@ class Files:
         self.name = os.fspath(path)
         self._on_hub = not Path(path).exists() and isinstance(path, str) and _is_hub_name(path)
         self._folder = Path(path)
+        self._kept: dict[str, Any] | None = None
         if self._on_hub:
             self._folder = _download(self.name, CONFIG, None).parent
         elif not self._folder.is_dir():
@@ -93,12 +94,22 @@ class Files:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Any]:
-        path = self.path(name)
+        kept = {} if self._kept is None else self._kept
         try:
-            with safe_open(path, framework="pt") as file:
-                yield file
+            if name not in kept:
+                kept[name] = safe_open(self.path(name), framework="pt")
+            yield kept[name]
         except SafetensorError as error:
-            raise ValueError(f"{path} is truncated or damaged: {error}.") from None
+            raise ValueError(f"{self.path(name)} is truncated or damaged: {error}.") from None
+
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Meanwhile each file's header is parsed once, and its tensors share their pages' life."""
+        self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
 
     def tensor(self, name: str) -> torch.Tensor:
         """A view of the file. Its pages are read when touched, and released with it."""

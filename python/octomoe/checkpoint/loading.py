@@ -1,7 +1,6 @@
 """One MoE block of a checkpoint, or a rank's part of it."""
 
 import dataclasses
-import functools
 import itertools
 import os
 import warnings
@@ -29,8 +28,8 @@ _PROJECTIONS = ("gate", "up", "down")
 #: Shards are cut at multiples of this, which keeps every format aligned for the fast kernels.
 _SHARD_UNIT = 32
 
-#: From an expert and one of _PROJECTIONS.
-Reader = Callable[[int, str], Weight]
+#: From an expert to its _PROJECTIONS.
+Reader = Callable[[int], Sequence[Weight]]
 
 
 def load(
@@ -125,7 +124,7 @@ class _Block:
                 f"{layers}."
             )
         self._allocate = slices.allocating_on(device)
-        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._scratch = [torch.empty(0, dtype=torch.uint8, device="cpu") for _ in range(2)]
         self._router = found[layer]
         self._name = self._router.rpartition(".")[0]
 
@@ -216,27 +215,29 @@ class _Block:
             rows, cols = sizes[::-1] if projection == "down" else sizes
             return read_matrix(self._files, self._scheme, f"{module_of(expert)}.{name}", rows, cols)
 
-        return read
+        return lambda expert: [read(expert, projection) for projection in _PROJECTIONS]
 
-    def _stacked(self, expert: int, projection: str) -> Weight:
+    def _stacked(self, expert: int) -> list[Weight]:
         config, size = self.config, self.config.intermediate
-        read = functools.partial(
-            read_stacked,
-            self._files,
-            self._scheme,
-            scratch=self._scratch if config.is_gpt_oss or config.is_llama4 else None,
-            biased=config.is_gpt_oss,
+        shapes = {"gate_up": (2 * size, config.hidden), "down": (config.hidden, size)}
+        both, down = (
+            read_stacked(
+                self._files,
+                self._scheme,
+                f"{self._name}.experts.{name}_proj",
+                expert,
+                *shape,
+                scratch=scratch if config.is_gpt_oss or config.is_llama4 else None,
+                biased=config.is_gpt_oss,
+            )
+            for (name, shape), scratch in zip(shapes.items(), self._scratch, strict=True)
         )
-        if projection == "down":
-            return read(f"{self._name}.experts.down_proj", expert, config.hidden, size)
-        both = read(f"{self._name}.experts.gate_up_proj", expert, 2 * size, config.hidden)
-        half = _PROJECTIONS.index(projection)
-        return cutting.cut_rows(
-            both,
-            slice(half, 2 * size, 2)
+        halves = (
+            (slice(0, 2 * size, 2), slice(1, 2 * size, 2))
             if config.is_gpt_oss
-            else slice(half * size, (half + 1) * size),
+            else (slice(0, size), slice(size, 2 * size))
         )
+        return [*(cutting.cut_rows(both, half) for half in halves), down]
 
     def _part(self, intermediate: int) -> slice:
         units = -(-intermediate // _SHARD_UNIT)
@@ -260,23 +261,18 @@ class _Block:
     ) -> Experts:
         part = self._part(intermediate)
 
-        def own(projection: str, expert: int) -> Weight:
-            weight = read(expert, projection)
-            if projection != "down":
-                return cutting.cut_rows(weight, part)
-            return dataclasses.replace(
-                cutting.cut_cols(weight, part), bias=None if self._rank else weight.bias
+        def own(expert: int) -> tuple[Weight, ...]:
+            with self._files.kept_open():
+                gate, up, down = read(expert)
+            bias = None if self._rank else down.bias
+            return (
+                cutting.cut_rows(gate, part),
+                cutting.cut_rows(up, part),
+                dataclasses.replace(cutting.cut_cols(down, part), bias=bias),
             )
 
-        gate, up, down = (
-            cutting.stack(
-                functools.partial(own, projection),
-                held,
-                allocate,
-                f"{self._files.name}, {self._name}: {projection}",
-            )
-            for projection in _PROJECTIONS
-        )
+        names = [f"{self._files.name}, {self._name}: {name}" for name in _PROJECTIONS]
+        gate, up, down = cutting.stack(own, held, allocate, names)
         precision = "a16" if self._scheme.weight_only else "auto"
         return Experts(
             (gate, up), down, activation=self.config.activation, precision=precision, **options
