@@ -1,5 +1,6 @@
 """Errors in the words of the function that the user called."""
 
+import enum
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -72,10 +73,12 @@ def require(name: str, value: object, only: object, reason: str) -> None:
 
 def look_up(name: str, value: object, table: Mapping[Any, T]) -> T:
     """`value` may also be a member of one of the peers' enums."""
-    key = getattr(value, "value", value)
-    if not isinstance(key, str | int | None) or key not in table:
-        refuse(name, value, f"one of {', '.join(map(repr, table))}")
-    return table[key]
+    key = value.value if isinstance(value, enum.Enum) else value
+    if key is None or isinstance(key, str | int):
+        for known, meaning in table.items():  # In a trace, key may be a symbol, which has no hash.
+            if key == known:
+                return meaning
+    refuse(name, value, f"one of {', '.join(map(repr, table))}")
 
 
 def shaped(name: str, value: object, meaning: str, *sizes: int | None) -> Tensor:

@@ -1,19 +1,13 @@
-"""SGLang's expert functions. They apply `routed_scaling_factor` themselves, to the sum.
-
-Five of them take the same quantisation arguments by position, and so each lists them.
-"""
+"""SGLang's GPU and CPU kernels. The first applies `routed_scaling_factor` itself, to the sum."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from octomoe import _arguments as arguments
 from octomoe.compat import _calls, _modes
 from octomoe.compat._description import Gating, Stack
 from octomoe.compat._errors import (
-    CALL,
     ENGINE_NAMES,
     PACKED,
     look_up,
@@ -22,7 +16,7 @@ from octomoe.compat._errors import (
     reworded,
     shaped,
 )
-from octomoe.compat.sglang.config import MoeRunnerConfig, StandardTopKOutput, gating_of, options_of
+from octomoe.compat.sglang.config import gating_of
 
 _NAMES = ENGINE_NAMES | {
     "gate_up.bias": "b1",
@@ -131,140 +125,6 @@ def fused_experts_impl(
         weight_on="gate_up" if apply_router_weight_on_input else "output",
         combine=not no_combine,
     )
-
-
-@reworded({})
-def inplace_fused_experts(
-    hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    b1: Tensor | None = None,
-    b2: Tensor | None = None,
-    activation: str = "silu",
-    is_gated: bool = True,
-    apply_router_weight_on_input: bool = False,
-    use_fp8_w8a8: bool = False,
-    use_int8_w8a8: bool = False,
-    use_int8_w8a16: bool = False,
-    use_int4_w4a16: bool = False,
-    per_channel_quant: bool = False,
-    w1_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    w1_zp: Tensor | None = None,
-    w2_zp: Tensor | None = None,
-    a1_scale: Tensor | None = None,
-    a2_scale: Tensor | None = None,
-    block_shape: Sequence[int] | None = None,
-    routed_scaling_factor: float | None = None,
-    gemm1_alpha: float | None = None,
-    gemm1_limit: float | None = None,
-    filter_expert: bool = True,
-    **later: Any,
-) -> None:
-    """`fused_experts_impl` into `hidden_states`. It takes that function's `later` arguments too."""
-    _forward(locals(), inplace=True)
-
-
-@reworded({})
-def outplace_fused_experts(
-    hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    b1: Tensor | None = None,
-    b2: Tensor | None = None,
-    activation: str = "silu",
-    is_gated: bool = True,
-    apply_router_weight_on_input: bool = False,
-    use_fp8_w8a8: bool = False,
-    use_int8_w8a8: bool = False,
-    use_int8_w8a16: bool = False,
-    use_int4_w4a16: bool = False,
-    per_channel_quant: bool = False,
-    w1_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    w1_zp: Tensor | None = None,
-    w2_zp: Tensor | None = None,
-    a1_scale: Tensor | None = None,
-    a2_scale: Tensor | None = None,
-    block_shape: Sequence[int] | None = None,
-    no_combine: bool = False,
-    routed_scaling_factor: float | None = None,
-    gemm1_alpha: float | None = None,
-    gemm1_limit: float | None = None,
-    filter_expert: bool = True,
-    **later: Any,
-) -> Tensor:
-    """`fused_experts_impl` into a new tensor."""
-    return _forward(locals(), inplace=False)
-
-
-@reworded({"gemm1_limit": "gemm1_clamp_limit"})
-def fused_experts(
-    hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    topk_output: StandardTopKOutput,
-    moe_runner_config: MoeRunnerConfig,
-    b1: Tensor | None = None,
-    b2: Tensor | None = None,
-    use_fp8_w8a8: bool = False,
-    use_int8_w8a8: bool = False,
-    use_int8_w8a16: bool = False,
-    use_int4_w4a16: bool = False,
-    per_channel_quant: bool = False,
-    w1_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    w1_zp: Tensor | None = None,
-    w2_zp: Tensor | None = None,
-    a1_scale: Tensor | None = None,
-    a2_scale: Tensor | None = None,
-    block_shape: Sequence[int] | None = None,
-    **later: Any,
-) -> Tensor:
-    """`fused_experts_impl` with the options of a config: ours, or SGLang's own."""
-    return _configured(**locals())
-
-
-@reworded({"gemm1_limit": "gemm1_clamp_limit"})
-def fused_moe(
-    hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    topk_output: StandardTopKOutput,
-    moe_runner_config: MoeRunnerConfig = MoeRunnerConfig(),  # noqa: B008 (never changed)
-    b1: Tensor | None = None,
-    b2: Tensor | None = None,
-    use_fp8_w8a8: bool = False,
-    use_int8_w8a8: bool = False,
-    use_int8_w8a16: bool = False,
-    use_int4_w4a16: bool = False,
-    per_channel_quant: bool = False,
-    w1_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    w1_zp: Tensor | None = None,
-    w2_zp: Tensor | None = None,
-    a1_scale: Tensor | None = None,
-    a2_scale: Tensor | None = None,
-    block_shape: Sequence[int] | None = None,
-) -> Tensor:
-    """`fused_experts` with a default config, which overwrites `hidden_states`."""
-    return _configured(**locals())
-
-
-def _forward(given: dict[str, Any], **options: Any) -> Tensor:
-    named = {name: value for name, value in given.items() if name != "later"}
-    return fused_experts_impl(**named, **given.get("later", {}), **options)
-
-
-def _configured(topk_output: object, moe_runner_config: object, **given: Any) -> Tensor:
-    if not isinstance(topk_output, tuple) or len(topk_output) != len(StandardTopKOutput._fields):
-        raise arguments.wrong_type(CALL, "topk_output", topk_output, "a StandardTopKOutput")
-    weights, ids, _ = topk_output
-    return _forward(given, topk_weights=weights, topk_ids=ids, **options_of(moe_runner_config))
 
 
 _CPU_KINDS = {None: "silu", "silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh"}

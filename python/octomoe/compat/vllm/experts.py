@@ -93,7 +93,15 @@ def deep_gemm_moe_fp8(
     a2_scale: Tensor | None = None,
 ) -> Tensor:
     """`fused_experts` for FP8 with 128x128 scales, at any size and with any `expert_map`."""
-    return fused_experts(**locals(), use_fp8_w8a8=True, block_shape=(128, 128))
+    return fused_experts(
+        *(hidden_states, w1, w2, topk_weights, topk_ids, inplace, activation),
+        use_fp8_w8a8=True,
+        global_num_experts=global_num_experts,
+        expert_map=expert_map,
+        w1_scale=w1_scale,
+        w2_scale=w2_scale,
+        block_shape=(128, 128),
+    )
 
 
 def _untransposed(name: str, view: Tensor, scale: Tensor) -> Matrices:
