@@ -1,6 +1,7 @@
 // The checked description of quantising a stack of matrices, and how one block of them is done.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -29,6 +30,14 @@ struct Reach {
   }
 };
 
+/// A thread's place among those that share a block: they take its rows, and its columns, in turn.
+struct Share {
+  int row = 0;
+  int rows = 1;
+  int col = 0;
+  int cols = 1;
+};
+
 struct Quantization {
   Array values;  ///< The first expert's [rows, cols].
   std::int64_t values_expert_stride = 0;
@@ -45,24 +54,30 @@ struct Quantization {
     return std::int64_t{experts} * row_blocks() * col_blocks();
   }
 
-  /// Does block `index` of blocks(). Each of `lanes` threads calls it, and `merge` makes the
+  /// Whether a block has enough rows and values to keep many threads busy.
+  [[nodiscard]] bool has_large_blocks() const {
+    const std::int64_t rows = std::min<int>(into.rows, into.scales.block_rows);
+    return rows >= 32 && rows * std::min<int>(into.cols, into.scales.block_cols) >= 1 << 17;
+  }
+
+  /// Does block `index` of blocks(). Each thread that shares it calls this, and `merge` makes the
   /// largest of their numbers known to all.
   template <class Merge>
-  OCTOMOE_INLINE void quantize_block(std::int64_t index, int lane, int lanes, Merge merge) const {
+  OCTOMOE_INLINE void quantize_block(std::int64_t index, Share share, Merge merge) const {
     const std::int64_t strip = index / col_blocks();
     const Block block{
         static_cast<int>(strip / row_blocks()),
         span(static_cast<int>(strip % row_blocks()), into.scales.block_rows, into.rows),
         span(static_cast<int>(index % col_blocks()), into.scales.block_cols, into.cols)};
     Reach reach;
-    for (int row = block.rows.begin; row < block.rows.end; ++row) {
-      for (int col = block.cols.begin + lane; col < block.cols.end; col += lanes) {
+    for (int row = block.rows.begin + share.row; row < block.rows.end; row += share.rows) {
+      for (int col = block.cols.begin + share.col; col < block.cols.end; col += share.cols) {
         reach.add(value(block.expert, row, col));
       }
     }
     reach = {merge(reach.below), merge(reach.above)};
     visit_format(into.format, [&]<class F>(F) {
-      if constexpr (F::kScaled) write<F>(block, reach, lane, lanes);
+      if constexpr (F::kScaled) write<F>(block, reach, share);
     });
   }
 
@@ -83,43 +98,46 @@ struct Quantization {
                       expert * values_expert_stride + values.index(row, col));
   }
 
-  /// Stores the least scale of its type that is no less than `least`, so that nothing saturates.
-  [[nodiscard]] OCTOMOE_INLINE float store_scale(std::int64_t index, float least) const {
+  /// The bits of the least scale of its type that is no less than `least`, so that nothing
+  /// saturates.
+  [[nodiscard]] OCTOMOE_INLINE std::uint32_t scale_bits(float least) const {
     const DType dtype = into.scales.dtype;
+    const std::uint32_t bits = dtype == DType::fp32   ? bit_cast<std::uint32_t>(least)
+                               : dtype == DType::e8m0 ? bit_cast<std::uint32_t>(least) >> 23U
+                               : dtype == DType::bf16 ? float_to_bf16(least)
+                                                      : float_to_fp16(least);
+    return scale_from_bits(bits, dtype) < least ? bits + 1 : bits;
+  }
+
+  OCTOMOE_INLINE void store_scale(const Block& block, std::uint32_t bits, float zero) const {
+    const std::int64_t index = into.scales.index(block.expert, block.rows.begin, block.cols.begin);
     void* data = const_cast<void*>(into.scales.data);
-    if (dtype == DType::fp32) return static_cast<float*>(data)[index] = least;
-    std::uint32_t bits = dtype == DType::e8m0   ? bit_cast<std::uint32_t>(least) >> 23U
-                         : dtype == DType::bf16 ? float_to_bf16(least)
-                                                : float_to_fp16(least);
-    if (scale_from_bits(bits, dtype) < least) ++bits;
-    if (dtype == DType::e8m0) {
+    if (into.scales.dtype == DType::fp32) {
+      static_cast<float*>(data)[index] = bit_cast<float>(bits);
+    } else if (into.scales.dtype == DType::e8m0) {
       static_cast<std::uint8_t*>(data)[index] = bits;
     } else {
       static_cast<std::uint16_t*>(data)[index] = bits;
     }
-    return scale_from_bits(bits, dtype);
+    if (into.zeros.data == nullptr) return;
+    const_cast<std::uint8_t&>(into.zero_byte(block.expert, block.rows.begin, block.cols.begin)) =
+        static_cast<std::uint8_t>(zero);
   }
 
-  /// Every lane stores the same scale and zero point.
   template <class F>
-  OCTOMOE_INLINE void write(const Block& block, Reach reach, int lane, int lanes) const {
+  OCTOMOE_INLINE void write(const Block& block, Reach reach, Share share) const {
     const bool centred = into.zeros.data == nullptr;
     const float exact = centred ? fmaxf(reach.below, reach.above) * (1 / F::kLargest)
                                 : (reach.below + reach.above) * (1 / (2 * F::kLargest + 1));
-    const float scale =
-        store_scale(into.scales.index(block.expert, block.rows.begin, block.cols.begin),
-                    fmaxf(exact, kLeastScale));
-    float zero = F::kZero;
-    if (!centred) {
-      zero = static_cast<float>(F::encode(reach.below / scale, 0));
-      const_cast<std::uint8_t&>(into.zero_byte(block.expert, block.rows.begin, block.cols.begin)) =
-          static_cast<std::uint8_t>(zero);
-    }
+    const std::uint32_t bits = scale_bits(fmaxf(exact, kLeastScale));
+    const float scale = scale_from_bits(bits, into.scales.dtype);
+    const float zero = centred ? F::kZero : static_cast<float>(F::encode(reach.below / scale, 0));
+    if (share.row == 0 && share.col == 0) store_scale(block, bits, zero);
     constexpr int kPacked = 8 / F::kBits;
-    for (int row = block.rows.begin; row < block.rows.end; ++row) {
+    for (int row = block.rows.begin + share.row; row < block.rows.end; row += share.rows) {
       auto* bytes = const_cast<std::uint8_t*>(into.row(block.expert, row));
-      for (int col = block.cols.begin + lane * kPacked; col < block.cols.end;
-           col += lanes * kPacked) {
+      for (int col = block.cols.begin + share.col * kPacked; col < block.cols.end;
+           col += share.cols * kPacked) {
         unsigned codes = 0;
         for (int i = 0; i < kPacked; ++i) {
           codes |= F::encode(value(block.expert, row, col + i) / scale, zero) << (i * F::kBits);

@@ -1,13 +1,43 @@
 // Converting weights to and from their formats. Both run once, at loading, so they are plain.
+#include <omp.h>
+
+#include <algorithm>
+#include <vector>
+
 #include "cpu/steps.h"
 
 namespace octomoe::cpu {
+namespace {
+
+/// All the threads take each block, a row each at a time.
+void quantize_large(const core::Quantization& job, int threads) {
+  std::vector<float> largest(threads);
+#pragma omp parallel num_threads(threads)
+  {
+    const core::Share share{.row = omp_get_thread_num(), .rows = omp_get_num_threads()};
+    const auto merge = [&](float own) {
+#pragma omp barrier  // The last numbers have been read.
+      largest[share.row] = own;
+#pragma omp barrier  // These are complete.
+      return std::ranges::max(largest);
+    };
+    for (std::int64_t index = 0; index < job.blocks(); ++index) {
+      core::Quantization(job).quantize_block(index, share, merge);
+    }
+  }
+}
+
+}  // namespace
 
 void quantize(const core::Quantization& job, int threads) {
+  if (job.has_large_blocks() && job.blocks() < threads) {
+    quantize_large(job, threads);
+    return;
+  }
 #pragma omp parallel for num_threads(threads)
   for (std::int64_t index = 0; index < job.blocks(); ++index) {
     // The compiler knows that the stores cannot change a copy.
-    core::Quantization(job).quantize_block(index, 0, 1, [](float own) { return own; });
+    core::Quantization(job).quantize_block(index, {}, [](float own) { return own; });
   }
 }
 

@@ -14,8 +14,24 @@ __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kWarps = kThreads / kWarp;
   for (std::int64_t index = blockIdx.x * kWarps + warp_index(); index < job.blocks();
        index += gridDim.x * kWarps) {
-    job.quantize_block(index, lane_index(), kWarp,
+    job.quantize_block(index, {.col = lane_index(), .cols = kWarp},
                        [](float own) { return max_over_lanes<kWarp>(own); });
+  }
+}
+
+/// All the warps of a thread block take one scale block, a row each at a time.
+__global__ void __launch_bounds__(kWarp* kWarp, 1)
+    quantize_large_kernel(const __grid_constant__ core::Quantization job) {
+  __shared__ float largest[kWarp];
+  const auto merge = [&](float own) {
+    own = max_over_lanes<kWarp>(own);
+    __syncthreads();  // The last numbers have been read.
+    if (lane_index() == 0) largest[warp_index()] = own;
+    __syncthreads();  // These are complete.
+    return max_over_lanes<kWarp>(largest[lane_index()]);
+  };
+  for (std::int64_t index = blockIdx.x; index < job.blocks(); index += gridDim.x) {
+    job.quantize_block(index, {warp_index(), kWarp, lane_index(), kWarp}, merge);
   }
 }
 
@@ -41,7 +57,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void quantize(const Queue& queue, const core::Quantization& job) {
-  queue.launch_in_order(quantize_kernel, {queue.sms() * kBlocksPerSm, kThreads}, job);
+  if (job.has_large_blocks()) {
+    queue.launch_in_order(quantize_large_kernel, {queue.sms(), kWarp * kWarp}, job);
+  } else {
+    queue.launch_in_order(quantize_kernel, {queue.sms() * kBlocksPerSm, kThreads}, job);
+  }
 }
 
 void dequantize(const Queue& queue, const core::Matrix& matrix, int experts, float* out) {

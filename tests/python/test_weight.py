@@ -24,6 +24,18 @@ def test_quantize_rounds_as_pytorch_does(device, block, dtype):
     assert torch.equal(weight.data.float(), (values.float() / scale).to(model.FP8).float())
 
 
+@pytest.mark.parametrize("experts", [1, 3])
+@pytest.mark.parametrize(("format", "zero_points"), [("fp8", False), ("int4", True)])
+def test_threads_that_share_a_large_block_quantise_as_one_does(
+    device, format, zero_points, experts
+):
+    """As a single row, the same values go to one warp or thread."""
+    values = torch.randn(experts, 512, 256, device=device) + 1
+    whole = om.quantize(values, format, (512, 256), zero_points=zero_points)
+    row = om.quantize(values.view(experts, 1, -1), format, None, zero_points=zero_points)
+    assert torch.equal(whole.dequantize().flatten(1), row.dequantize().flatten(1))
+
+
 @pytest.mark.parametrize("scale_dtype", [None, torch.bfloat16, torch.float16, torch.uint8])
 @pytest.mark.parametrize("block", [(128, 128), (1, 32), None])
 @pytest.mark.parametrize(

@@ -12,13 +12,6 @@ from octomoe.bench.shapes import EIGHT_BIT, GROUP, Shape
 #: Weights are drawn this many at a time, so that their unquantised form never exists whole.
 _DRAW = 1 << 26
 
-#: The type, the largest magnitude and the zero point.
-_CODES = {
-    "fp8": (torch.float8_e4m3fn, 448, 0),
-    "int8": (torch.int8, 127, 0),
-    "uint8": (torch.uint8, 127, 128),
-}
-
 ROUTINGS = ("uniform", "zipf", "hot")
 
 
@@ -36,11 +29,9 @@ def _quantize(shape: Shape, values: torch.Tensor) -> om.Weight:
         return om.quantize(values, shape.format)
     if shape.scales == "channel":
         return om.quantize(values, shape.format, None)
-    # The quantiser gives a block to one warp or thread, and these would be whole matrices.
-    dtype, largest, zero = _CODES[shape.format]
-    scale = values.abs().amax(dim=(1, 2)) / largest
-    codes = values / scale[:, None, None]
-    return om.Weight((codes if dtype.is_floating_point else codes.round() + zero).to(dtype), scale)
+    whole = om.quantize(values, shape.format, (values.shape[1], values.shape[2]))
+    assert whole.scale is not None
+    return om.Weight(whole.data, whole.scale.flatten(), format=shape.format)
 
 
 def random_weight(shape: Shape, rows: int, cols: int, device: torch.device) -> om.Weight:
