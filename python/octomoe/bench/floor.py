@@ -69,6 +69,8 @@ class Floor:
     def _gpu_rate(self, eight_bit: bool) -> float:
         """A burst of cuBLAS's dense FP8 or BF16 product."""
         size = 8192
+        # Ampere has no FP8, and its kernels here multiply in BF16 at best.
+        eight_bit &= torch.cuda.get_device_capability(self._device) >= (8, 9)
         dtype = torch.float8_e4m3fn if eight_bit else torch.bfloat16
         a, b = torch.randn(2, size, size, device=self._device).to(dtype)
         one = torch.ones((), device=self._device)
