@@ -78,7 +78,8 @@ void Queue::launch(const void* kernel, Shape shape, const void* params, bool ear
   if (shape.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, device_);
   std::array<cudaLaunchAttribute, 3> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  // An early successor would take the multiprocessors that max_sms keeps free.
+  attributes[0].val.programmaticStreamSerializationAllowed = max_blocks_ == sms_ ? 0 : 1;
   // Kernels overlap on a multiprocessor only if they agree on how it splits L1 and shared memory.
   attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
   attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
