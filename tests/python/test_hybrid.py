@@ -360,6 +360,8 @@ def test_bad_budgets(tmp_path, options, text):
 
 def test_the_example(device, capsys, monkeypatch):
     monkeypatch.setitem(example.SHAPES, "tiny", example.Shape("tiny", 8, 8, 2, 256, 256))
+    monkeypatch.setattr(example, "ROUNDS", 1)
+    monkeypatch.setattr(example, "CALLS", 4)
     example.main(["--shape=tiny", f"--device={device}", "--tokens=40"])
     errors = [float(error) for error in re.findall(r"([\d.]+)%", capsys.readouterr().out)]
     assert len(errors) == 4
