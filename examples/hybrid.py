@@ -20,7 +20,7 @@ from octomoe.hybrid.placement import split
 
 #: Calls rotate through copies of the layer with this much on the host, so that none is cached.
 COLD_BYTES = 1 << 30
-ROUNDS, CALLS = 9, 32
+ROUNDS, CALLS = 24, 32
 
 Call = Callable[[int], object]
 
@@ -80,7 +80,7 @@ def prompt(layers: list[om.Hybrid], shape: Shape, tokens: int, device: torch.dev
         return lambda index: own[index](*batches[index])
 
     calls = {str(stream): way(stream) for stream in (False, True, None)}
-    times = microseconds(calls, 1, len(layers), device).values()
+    times = microseconds(calls, 2, len(layers), device).values()
     cells = " ".join(f"{us / 1e3:>10.2f}" for us in times)
     print(f"{tokens:>7} {cells} {error(layers[0], batches[0]):>8.2%}")
 
@@ -89,7 +89,7 @@ def prompt(layers: list[om.Hybrid], shape: Shape, tokens: int, device: torch.dev
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
-    parser.add_argument("--tokens", type=int, nargs="*", default=[64, 256, 1024, 4096, 16384])
+    parser.add_argument("--tokens", type=int, nargs="*", default=[64, 256, 1024, 4096])
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args(arguments)
     device = machine.select_device(options.device)

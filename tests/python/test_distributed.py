@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import json
 import os
 import re
 import signal
@@ -14,10 +15,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 
 import model
 import octomoe as om
-from cases import Case, assert_right, make_case, unscaled
+from cases import Case, assert_right, make_case, random_weight, unscaled
 from conftest import Backend
 from octomoe.distributed import ExpertParallel, TensorParallel
 from parts import CALLS, call_of, shard, some_experts, vary
@@ -376,15 +378,28 @@ def run_loaded_parts(ranks, folder):
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
     """FP8 blocks that the shards start inside, and gpt-oss with its biases."""
-    import models  # Here, so that the ranks need not import transformers.
-    from octomoe.checkpoint.files import Files
-    from octomoe.checkpoint.quantizing import quantize_checkpoint
-
-    folder = tmp_path_factory.mktemp("checkpoints")
+    folder, block = tmp_path_factory.mktemp("checkpoints"), "model.layers.1.mlp"
     torch.manual_seed(0)
-    models.make_model("deepseek_v3", moe_intermediate_size=384).save_pretrained(folder / "fp32")
-    quantize_checkpoint(Files(folder / "fp32"), folder / "fp8", torch.device("cpu"))
-    models.save_as_mxfp4(models.make_model("gpt_oss"), folder / "mxfp4")
+    fp8 = {f"{block}.gate.weight": torch.randn(8, 256) / 16}
+    for name, shape in {"gate": (384, 256), "up": (384, 256), "down": (256, 384)}.items():
+        weight = random_weight(8, *shape, "cpu")
+        for expert in range(8):
+            own = f"{block}.experts.{expert}.{name}_proj.weight"
+            fp8 |= {own: weight.data[expert], f"{own}_scale_inv": weight.scale[expert]}
+    mxfp4 = {f"{block}.router.weight": torch.randn(8, 256), f"{block}.router.bias": torch.randn(8)}
+    for name, shape in {"gate_up": (768, 256), "down": (256, 384)}.items():
+        weight = random_weight(8, *shape, "cpu", format="mxfp4", bias=True)
+        parts = (weight.data.unflatten(2, (-1, 16)), weight.scale, weight.bias)
+        for key, tensor in zip(("blocks", "scales", "bias"), parts, strict=True):
+            mxfp4[f"{block}.experts.{name}_proj_{key}"] = tensor
+    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 256}
+    for family, method, tensors in [("qwen3_moe", "fp8", fp8), ("gpt_oss", "mxfp4", mxfp4)]:
+        scheme = {"quant_method": method, "weight_block_size": [128, 128]}
+        config = {"model_type": family, "intermediate_size": 384, "quantization_config": scheme}
+        (folder / method).mkdir()
+        (folder / method / "config.json").write_text(json.dumps(config | sizes))
+        copies = {name: tensor.clone() for name, tensor in tensors.items()}
+        save_file(copies, folder / method / "model.safetensors")
     return folder
 
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import dataclasses
+import functools
 import gc
 import math
 import re
@@ -101,6 +102,23 @@ def test_host_weights_are_read_at_each_call(device, stream):
         before = call_of(layer, case)
     layer.cpu_experts.down.scale.neg_()
     assert torch.equal(call_of(layer, case), -before)
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("tokens", [3, 12_000], ids=["one_chunk", "two_chunks"])
+def test_the_sum_waits_for_all_of_the_hosts_threads(device, tokens, threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    case = whole_case(device, tokens, hidden=256, intermediate=32)
+    layer = hybrid_of(case, stream=False)
+    assert (layer.cpu_experts.explain(tokens, 3).chunk_tokens < tokens) == (tokens > 3)
+    for _ in range(2):
+        case.x.normal_()
+        gpu = call_of(layer.gpu_experts, case, out=case.x.float())
+        host = layer.cpu_experts(
+            case.x.cpu(), case.ids.cpu(), case.weights.cpu(), out=torch.empty(case.x.shape)
+        )
+        assert torch.equal(call_of(layer, case), (gpu + host.to(device)).bfloat16())
 
 
 def test_only_the_experts_in_use_are_streamed(device, monkeypatch):
