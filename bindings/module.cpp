@@ -147,8 +147,8 @@ nb::object take_workspace(nb::handle workspace, const Experts& experts, const Te
 }
 
 /// `tensors` is (x, ids, weights, out), or (x, logits, out) when there is a `router_spec`.
-void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors,
-         nb::handle options_spec, nb::handle workspace) {
+void run_with(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors,
+              nb::handle options_spec, nb::handle workspace, const Meanwhile* meanwhile) {
   const bool routes = !router_spec.is_none();
   const char* call = routes ? "moe" : "experts";
   const Experts experts = to_experts(experts_spec);
@@ -164,13 +164,49 @@ void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors,
       router ? router->top_k() : routing.shape[std::max(routing.rank, 1) - 1];
   const nb::object scratch = take_workspace(workspace, experts, x, top_k);
   const Tensor memory = torch().view(scratch, call, "workspace");
-  on_device(experts.device(), [&](const Context& context) {
+  on_device(experts.device(), [&](Context context) {
+    context.meanwhile = meanwhile;
     if (router) {
       moe(x, routing, *router, experts, out, memory, options, context);
     } else {
       experts(x, routing, weights, out, memory, options, context);
     }
   });
+}
+
+void run(nb::handle experts_spec, nb::handle router_spec, nb::handle tensors,
+         nb::handle options_spec, nb::handle workspace) {
+  run_with(experts_spec, router_spec, tensors, options_spec, workspace, nullptr);
+}
+
+/// A Python function as the work of a Meanwhile.
+struct Errand {
+  nb::handle function;
+  nb::object result{};
+  std::exception_ptr error{};
+
+  static void work(void* argument) noexcept {
+    Errand& errand = *static_cast<Errand*>(argument);
+    const nb::gil_scoped_acquire locked;
+    try {
+      errand.result = errand.function();
+    } catch (...) {
+      errand.error = std::current_exception();
+    }
+  }
+};
+
+/// Runs experts on the CPU and returns function(), as Meanwhile says. `finished` is an int32 there.
+nb::object run_beside(nb::handle experts_spec, nb::handle tensors, nb::handle options_spec,
+                      nb::handle workspace, nb::handle function, nb::handle finished) {
+  Errand errand{function};
+  auto* flag = static_cast<std::uint32_t*>(torch().view(finished, "experts", "finished").data);
+  const Meanwhile meanwhile{Errand::work, &errand, flag};
+  *flag = 0;
+  run_with(experts_spec, nb::none(), tensors, options_spec, workspace, &meanwhile);
+  if (errand.error) std::rethrow_exception(errand.error);
+  *flag = 1;  // With no tokens, nothing has set it or called the function.
+  return errand.result.is_valid() ? errand.result : function();
 }
 
 void run_grouped(nb::handle experts_spec, nb::handle tensors, nb::handle workspace) {
@@ -248,6 +284,7 @@ void define(nb::module_& module) {
     return to_experts(spec).workspace_bytes(tokens, top_k);
   });
   module.def("run", run, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  module.def("run_beside", run_beside);
   module.def("grouped", run_grouped);
   module.def("sort", run_sort);
   module.def("sort_sizes", [](std::int64_t ids, std::int64_t num_experts, std::int64_t align) {

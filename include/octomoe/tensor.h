@@ -36,10 +36,20 @@ struct OCTOMOE_API Tensor {
                            Device device = {});
 };
 
+/// Has the calling thread do something else first, such as drive a GPU, while the other threads
+/// start on a layer on the CPU. It is for calls that have tokens.
+struct Meanwhile {
+  /// Called once. It may wait for `finished`, so a thread that is alone calls it last.
+  void (*work)(void* argument) noexcept = nullptr;
+  void* argument = nullptr;
+  std::uint32_t* finished = nullptr;  ///< Set to 1 as soon as the result is whole.
+};
+
 /// Where a call's work goes.
 struct Context {
   void* stream = nullptr;  ///< A cudaStream_t, for tensors on a GPU.
   int threads = 0;         ///< For tensors on the CPU; 0 takes OpenMP's default.
+  const Meanwhile* meanwhile = nullptr;
 };
 
 }  // namespace octomoe

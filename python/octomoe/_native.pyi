@@ -22,6 +22,15 @@ def run(
     workspace: Tensor | Callable[[int], Tensor],
     /,
 ) -> None: ...
+def run_beside(
+    experts: _Spec,
+    tensors: tuple[Tensor, ...],
+    options: _Spec,
+    workspace: Callable[[int], Tensor],
+    function: Callable[[], Tensor],
+    finished: Tensor,
+    /,
+) -> Tensor: ...
 def grouped(
     experts: _Spec, tensors: tuple[object, ...], workspace: Tensor | Callable[[int], Tensor], /
 ) -> None: ...

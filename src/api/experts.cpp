@@ -54,8 +54,10 @@ void launch(const core::Layer& layer, const Tuning& tuning, const core::Batch& b
     // NOLINTNEXTLINE(misc-const-correctness): not every `prepare` changes it.
     core::Batch chunk = batch.chunk(first, std::min(choice.chunk_tokens, batch.tokens - first));
     prepare(chunk, scratch);
-    backend.run(layer, chunk, choice, workspace + arena.used_bytes(), context);
     first += chunk.tokens;
+    Context own = context;
+    if (first < batch.tokens) own.meanwhile = nullptr;
+    backend.run(layer, chunk, choice, workspace + arena.used_bytes(), own);
   }
 }
 

@@ -31,7 +31,7 @@ class CpuBackend final : public core::Backend {
   void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& choice,
            std::byte* workspace, const Context& context) const override {
     const Engine& engine = best_level().engine_for(layer, choice.variant != 0);
-    run_layer(engine, layer, batch, workspace, core::thread_count(context));
+    run_layer(engine, layer, batch, workspace, core::thread_count(context), context.meanwhile);
   }
 
   void route(const core::Routing& routing, Device /*device*/,

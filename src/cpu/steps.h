@@ -15,7 +15,7 @@ namespace octomoe::cpu {
 int max_chunk_tokens(const core::Layer& layer, int top_k);
 std::size_t layer_workspace_bytes(const core::Layer& layer, int tokens, int top_k);
 void run_layer(const Engine& engine, const core::Layer& layer, const core::Batch& batch,
-               std::byte* workspace, int threads);
+               std::byte* workspace, int threads, const Meanwhile* meanwhile);
 
 void route(const core::Routing& routing, int threads);
 void sort(const core::Sorting& job);
