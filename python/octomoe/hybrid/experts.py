@@ -1,5 +1,7 @@
 """Running both sides of a layer at once."""
 
+import functools
+import math
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar
 
@@ -7,10 +9,10 @@ import torch
 from torch import Tensor
 
 from octomoe import _arguments as arguments
-from octomoe import _native, _workspace
+from octomoe import _native
 from octomoe._autograd import forbid_backward
 from octomoe._call import Options, top_k_of
-from octomoe._composite import Batch, Composite, Inputs, is_capturing
+from octomoe._composite import Batch, Composite, Inputs
 from octomoe._nests import STAYS
 from octomoe._subset import held_ids, stated_total
 from octomoe.experts import Experts
@@ -40,7 +42,7 @@ class Hybrid(Composite):
     # Each object has its own. So declared, they are no fields.
     _total: ClassVar[int]
     _tensors: ClassVar[list[Tensor]]
-    _chooses: ClassVar[bool]
+    _long_slots: ClassVar[float]  #: From which a batch is considered for streaming.
 
     def __post_init__(self) -> None:
         gpu, cpu = self.gpu_experts, self.cpu_experts
@@ -64,14 +66,13 @@ class Hybrid(Composite):
                     "in one. Give each its first_expert or expert_map."
                 )
         sides = self.sides
-        is_invariant = any(side.batch_invariant for side in sides)
+        total = max(stated_total(side) or side.first_expert + len(side.down.data) for side in sides)
+        total = max(total, len(cpu.down.data))
+        chooses = held and self.stream is None and not any(side.batch_invariant for side in sides)
         vars(self).update(
-            _total=max(
-                max(stated_total(side) or 0, side.first_expert + len(side.down.data))
-                for side in sides
-            ),
+            _total=total,
             _tensors=[tensor for side in sides for tensor in side._packed.tensors],
-            _chooses=bool(held) and self.stream is None and not is_invariant,
+            _long_slots=FEW_ROWS * total if chooses else math.inf,
         )
 
     @property
@@ -82,58 +83,64 @@ class Hybrid(Composite):
     def _run(
         self, inputs: Inputs, options: Options, out: Tensor | None, workspace: Tensor | None
     ) -> Tensor:
-        x = arguments.tensor(_CALL, "x", inputs[0])
-        if is_capturing(x.device):
+        x, ids, _ = inputs
+        if not (isinstance(x, Tensor) and isinstance(ids, Tensor)):
+            self._checked(inputs, options, out)
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("Hybrid: a CUDA graph cannot capture a call that runs on the host.")
-        result = options.result(_CALL, x, top_k_of(_CALL, inputs[1]), out)
-        if not torch.is_grad_enabled():
-            return self._fill(result, inputs, options, workspace)
-        with torch.no_grad():
-            self._fill(result, inputs, options, workspace)
-        return forbid_backward(result, (*inputs, options.add, *self._tensors))
-
-    def _fill(
-        self, result: Tensor, inputs: Inputs, options: Options, workspace: Tensor | None
-    ) -> Tensor:
         if workspace is not None:
             arguments.tensor(_CALL, "workspace", workspace)
-        is_long = inputs[1].numel() >= FEW_ROWS * self._total
-        if self.stream or (is_long and self._chooses and result.is_cuda):
-            batch = self._checked(result, inputs, options)
+        if self.stream or (ids.numel() >= self._long_slots and x.is_cuda):
+            batch = self._checked(inputs, options, out)
             stream = Stream(self.cpu_experts, batch.ids.cpu())
-            if self.stream or stream.mean_rows >= self._break_even_rows(result.device):
-                return self._streamed(batch, stream, workspace)
-        return self._on_host(result, inputs, options, workspace)
+            if self.stream or stream.mean_rows >= self._break_even_rows(x.device):
+                with torch.no_grad():
+                    result = self._streamed(batch, stream, workspace)
+                return forbid_backward(result, (*inputs, options.add, *self._tensors))
+        return self._on_host(inputs, options, out, workspace)
 
-    def _checked(self, result: Tensor, inputs: Inputs, options: Options) -> Batch:
-        device = (inputs[0] if self.gpu_experts is None else self.gpu_experts.down.data).device
-        return Batch(_CALL, self.cpu_experts.down.shape[1], device, inputs, options, result)
+    def _checked(self, inputs: Inputs, options: Options, out: Tensor | None) -> Batch:
+        x = arguments.tensor(_CALL, "x", inputs[0])
+        device = (x if self.gpu_experts is None else self.gpu_experts.down.data).device
+        return Batch(_CALL, self.cpu_experts.down.shape[1], device, inputs, options, out)
 
     def _on_host(
-        self, result: Tensor, inputs: Inputs, options: Options, workspace: Tensor | None
+        self, inputs: Inputs, options: Options, out: Tensor | None, workspace: Tensor | None
     ) -> Tensor:
-        """The inputs leave before the GPU starts, so that the host never waits for its experts."""
-        gpu, cpu = self.gpu_experts, self.cpu_experts
-        x_scale, *numbers, add, live, _ = spec = options.spec(_CALL, inputs[0])
-        staging = Staging.of(
-            (*inputs, x_scale, add if gpu is None else None, live),
-            result,
-            lambda: self._checked(result, inputs, options),
+        """Only the copy of the inputs comes before the host's work, and nothing after it: this
+        thread checks the rest and queues the GPU's work, with the final sum, while the others
+        start."""
+        gpu, x = self.gpu_experts, inputs[0]
+        x_scale, scale, weight_on, combine, add, live, _ = spec = options.spec(_CALL, x)
+        sent = (*inputs, x_scale, add if gpu is None else None, live)
+        try:
+            staging = Staging.send(sent, options.combine)
+        except (AttributeError, RuntimeError, TypeError):
+            self._checked(inputs, options, out)  # Which names the argument, if one is to blame.
+            raise
+
+        def drive_gpu() -> Tensor:
+            if out is None:
+                result = options.result(_CALL, x, top_k_of(_CALL, inputs[1]), None)
+            else:
+                result = self._checked(inputs, options, out).result
+            if gpu is None:
+                result.copy_(staging.finished_sums())
+            else:
+                scratch = workspace if workspace is not None else functools.partial(_scratch, x)
+                _native.run(gpu._spec, None, (*inputs, staging.gpu_sums), spec, scratch)
+                torch.add(staging.gpu_sums, staging.finished_sums(), out=result)
+            return forbid_backward(result, (*inputs, options.add, *self._tensors))
+
+        *host_inputs, x_scale, add, live = staging.arrived()
+        return _native.run_beside(
+            self.cpu_experts._spec,
+            (*host_inputs, staging.host_sums),
+            (x_scale, scale, weight_on, combine, add, live, None),
+            staging.host_workspace,
+            drive_gpu,
+            staging.finished,
         )
-        if gpu is not None:
-            scratch = _workspace.given_or_taken(workspace, gpu.down.data)
-            _native.run(gpu._spec, None, (*inputs, staging.gpu_sums), spec, scratch)
-        x, ids, weights, x_scale, add, live = staging.wait()
-        _native.run(
-            cpu._spec,
-            None,
-            (x, ids, weights, staging.host_sums),
-            (x_scale, *numbers, add, live, None),
-            _workspace.given_or_taken(None, x),
-        )
-        if gpu is None:
-            return result.copy_(staging.host_sums_on_gpu)
-        return torch.add(staging.gpu_sums, staging.host_sums_on_gpu, out=result)
 
     def _streamed(self, batch: Batch, stream: Stream, workspace: Tensor | None) -> Tensor:
         gpu, x, weights = self.gpu_experts, batch.x, batch.weights
@@ -155,3 +162,8 @@ class Hybrid(Composite):
             return Hybrid(None, self.cpu_experts, stream=stream)
 
         return break_even_rows(self.cpu_experts, device, alone)
+
+
+def _scratch(beside: Tensor, size_bytes: int) -> Tensor:
+    """Never the thread's own workspace, which the host's experts are using."""
+    return beside.new_empty(size_bytes, dtype=torch.uint8)

@@ -1,68 +1,90 @@
-"""The buffers through which a call's inputs reach the host, and its sums come back.
+"""How a call's inputs reach the host, and its sums come back.
 
-At one token every PyTorch call is a noticeable part of the layer, so a thread keeps the buffers
-of its last call, for any layer that is called alike.
+The host's experts empty the caches, after which every PyTorch call costs tens of microseconds. So
+a thread keeps the buffers of its last call, for any layer that is called alike.
 """
 
+import ctypes
+import functools
 import threading
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from octomoe import _workspace
 from octomoe.hybrid.pinned import seen_from
 
 _per_thread = threading.local()
 
 
 class Staging:
-    """It serves one stream, whose order keeps each call from overwriting the sums of the last."""
+    """For inputs (x, ids, ...) of certain shapes on one stream, any but those two perhaps None."""
 
-    def __init__(self, key: object, inputs: Sequence[Any], result: Tensor) -> None:
-        self._key, device = key, result.device
-        on_gpu = device.type == "cuda"
-
-        def host_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            return torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=on_gpu)
-
+    def __init__(self, inputs: Sequence[Any], combine: bool) -> None:
+        x, ids = inputs[:2]
+        shape = x.shape if combine else (*x.shape[:-1], *ids.shape[-1:], *x.shape[-1:])
+        host_empty = functools.partial(torch.empty, device="cpu", pin_memory=x.is_cuda)
         with torch.inference_mode(False):  # Later calls may be outside it.
-            self._inputs = [
-                given if given is None else host_like(given, given.dtype) for given in inputs
-            ]
-            self.host_sums = host_like(result, torch.float32)
-            self.host_sums_on_gpu = seen_from(device, self.host_sums)
-            self.gpu_sums = result.new_empty(result.shape, dtype=torch.float32)
+            self._inputs = [t if t is None else host_empty(t.shape, dtype=t.dtype) for t in inputs]
+            self.host_sums = host_empty(shape, dtype=torch.float32)
+            self._host_sums_on_gpu = seen_from(x.device, self.host_sums)
+            self.gpu_sums = x.new_empty(shape, dtype=torch.float32)
+            #: Set by the host's threads, once `host_sums` is whole.
+            self.finished = host_empty(1, dtype=torch.int32)
+        self.host_workspace = functools.partial(_workspace.take, self.host_sums)
         self._targets = [tensor for tensor in self._inputs if tensor is not None]
-        self._arrived = torch.Event(device) if on_gpu else None
+        self._stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
+        if self._stream is not None:  # The allocator does not know that the stream reads them.
+            weakref.finalize(self, self._stream.synchronize).atexit = False
 
     @staticmethod
-    def of(inputs: Sequence[Any], result: Tensor, check: Callable[[], object]) -> "Staging":
-        """Starts copying `inputs`, which may be None, to the host.
+    def send(inputs: Sequence[Any], combine: bool) -> "Staging":
+        """Starts copying them to the host."""
+        x = inputs[0]
+        place = x.get_device()
+        stream = torch._C._cuda_getCurrentRawStream(place) if x.is_cuda else None
+        key = (place, stream, combine, [t if t is None else (t.shape, t.dtype) for t in inputs])
+        kept: dict[str, Any] = vars(_per_thread)
+        if kept.get("key") != key:
+            kept.clear()
+            kept.update(staging=Staging(inputs, combine), key=key)
+        staging: Staging = kept["staging"]
+        sources = [tensor for tensor in inputs if tensor is not None]
+        if torch.is_grad_enabled():
+            sources = [tensor.detach() if tensor.requires_grad else tensor for tensor in sources]
+        torch._foreach_copy_(staging._targets, sources, non_blocking=True)
+        return staging
 
-        check() comes first, unless the last call's tensors were like these.
-        """
-        stream = torch.accelerator.current_stream(result.get_device()) if result.is_cuda else None
-        key = [
-            (given.shape, given.dtype, given.device) if isinstance(given, Tensor) else type(given)
-            for given in (*inputs, result)
-        ]
-        kept: Staging | None = getattr(_per_thread, "staging", None)
-        if kept is None or kept._key != (key, stream):
-            check()
-            kept = _per_thread.staging = None  # Which frees it first.
-            kept = _per_thread.staging = Staging((key, stream), inputs, result)
-            if stream is not None:  # The allocator does not know that a kernel reads host_sums.
-                weakref.finalize(kept, stream.synchronize).atexit = False
-        sources = [given for given in inputs if given is not None]
-        torch._foreach_copy_(kept._targets, sources, non_blocking=True)
-        if kept._arrived is not None:
-            kept._arrived.record(stream)
-        return kept
-
-    def wait(self) -> list[Any]:
-        """The inputs on the host. It does not wait for what the GPU was given since."""
-        if self._arrived is not None:
-            self._arrived.synchronize()
+    def arrived(self) -> list[Any]:
+        """The inputs, on the host. By now the stream has also read the last call's sums."""
+        if self._stream is not None:
+            self._stream.synchronize()
         return self._inputs
+
+    def finished_sums(self) -> Tensor:
+        """`host_sums`, for the stream's next kernels, which it holds until the host has finished.
+
+        The host's threads need neither this one nor CUDA to finish, so it cannot deadlock.
+        """
+        if self._stream is None:
+            while not self.finished:
+                time.sleep(0)
+            return self.host_sums
+        with torch.cuda.device(self._stream.device_index):
+            at_least = 0  # CU_STREAM_WAIT_VALUE_GEQ
+            status = _wait_value()(self._stream.cuda_stream, self.finished.data_ptr(), 1, at_least)
+        if status != 0:
+            raise RuntimeError(f"Hybrid: cuStreamWaitValue32 failed with CUDA error {status}.")
+        return self._host_sums_on_gpu
+
+
+@functools.cache
+def _wait_value() -> Any:
+    """PyTorch has no way to hold a stream until the host writes a word."""
+    function = ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
+    function.argtypes = (ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint)
+    return function
