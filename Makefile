@@ -10,7 +10,12 @@ SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' 
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.OCTOMOE_WERROR=$(WERROR) -Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA)
 
-.PHONY: run test test-slow lint format clean
+ENGINES := vllm sglang flashinfer
+PACKAGES_vllm := vllm==0.35.0
+PACKAGES_sglang := sglang==1.0.1
+PACKAGES_flashinfer := flashinfer-python==0.7.8 flashinfer-bench==0.1.2
+
+.PHONY: run test test-slow $(ENGINES:%=test-%) lint format clean
 
 run: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=OFF --editable .
@@ -24,6 +29,16 @@ test: .venv/ready
 test-slow: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test]'
 	$(BIN)/pytest -m slow
+
+# Each engine pins its own PyTorch, and so gets its own environment. To test in one that already has
+# the engine, octomoe and pytest, name it: `make test-vllm ENGINE_PYTHON=/path/to/python`.
+$(ENGINES:%=test-%): test-%:
+ifndef ENGINE_PYTHON
+	$(PYTHON) -m venv build/$*/venv
+	build/$*/venv/bin/pip install --quiet -Cbuild-dir=build/$*/octomoe \
+		-Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA) . pytest $(PACKAGES_$*)
+endif
+	$(or $(ENGINE_PYTHON),build/$*/venv/bin/python) -m pytest tests/engines/test_$**.py
 
 lint: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test,lint]'

@@ -61,7 +61,7 @@ def test_a_graph_follows_its_inputs_and_weights(cuda, name, tokens):
         case.x.normal_()
         logits.normal_()
         down.scale.mul_(-2)
-        down.data.copy_(down.data.flip(0))
+        down.data.view(torch.uint8).copy_(down.data.view(torch.uint8).flip(0))
 
     assert_replays(lambda: function(case.x, logits), change)
 

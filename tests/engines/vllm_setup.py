@@ -1,0 +1,18 @@
+"""What vLLM must find in the environment when it is imported, here and in child processes."""
+
+import os
+
+import torch
+
+os.environ |= {
+    "OCTOMOE_VLLM": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    # Its model runner has Triton kernels. These let them run without triton-cpu.
+    os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
