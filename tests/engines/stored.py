@@ -40,6 +40,9 @@ _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 KINDS = {
     "bf16": Kind(None, {"format": "bf16"}),
     "fp8 block": Kind(_FP8 | {"weight_block_size": [128, 128]}, {}, "weight_scale_inv"),
+    "fp8 with biases": Kind(
+        _FP8 | {"weight_block_size": [128, 128]}, {"bias": True}, "weight_scale_inv"
+    ),
     "fp8 tensor": Kind(_FP8 | {"activation_scheme": "static"}, {"scales": "tensor"}),
     "compressed fp8 channel": Kind(compressed_tensors("float", "channel"), {"scales": "channel"}),
     "compressed fp8 block": Kind(compressed_tensors("float", "block"), {}),
@@ -66,6 +69,8 @@ def tensors_of(kind, experts):
             yield expert, projection, "weight", data
             if weight.scale is not None:
                 yield expert, projection, scale_name, weight.scale[expert]
+            if weight.bias is not None:
+                yield expert, projection, "bias", weight.bias[expert]
             if config and config.get("activation_scheme") == "static":
                 yield expert, projection, "input_scale", torch.tensor(0.01)
 

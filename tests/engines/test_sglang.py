@@ -79,7 +79,7 @@ def assert_layer(layer, experts, **options):
     assert row_errors(layer(x.to(DEVICE), chosen), expected).max() < 0.01
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "compressed int8"])
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"compressed int8", "fp8 with biases"}))
 def test_weights_stay_as_they_were_stored(caplog, kind):
     experts = random_experts(kind)
     layer = loaded(kind, experts)

@@ -54,12 +54,21 @@ def log(caplog):
     logging.getLogger("vllm").removeHandler(caplog.handler)
 
 
+@pytest.fixture
+def manager():
+    """As vLLM's GPU worker has."""
+    workspace.init_workspace_manager(torch.device(DEVICE))
+    yield workspace.current_workspace_manager()
+    workspace.reset_workspace_manager()
+
+
 def new_layer(kind, experts, top_k=2, **options):
     described = KINDS[kind].config if isinstance(kind, str) else kind
     quantization = described and get_quantization_config(described["quant_method"]).from_config(
         dict(described)
     )
     options = {"params_dtype": torch.bfloat16, "prefix": "layers.0.experts"} | options
+    options["has_bias"] = experts.down.bias is not None
     with torch.device(DEVICE):
         return FusedMoEFactory(
             len(experts.down.data),
@@ -139,22 +148,18 @@ def test_new_weights_take_effect(config):
         assert_layer(layer, config, experts)
 
 
-def test_the_workspace_is_the_engines(config):
+def test_the_workspace_is_the_engines(config, manager):
     experts = random_experts("fp8 block")
     layer = new_layer("fp8 block", experts)
     routed = load(layer.routed_experts, "fp8 block", experts)
     most = layer.moe_config.max_num_tokens
     size = routed.quant_method.stack(routed).experts().workspace_bytes(most, 2)
-    workspace.init_workspace_manager(torch.device(DEVICE))
-    try:
-        assert_layer(layer, config, experts)
-        workspace.lock_workspace()  # From here on, asking for more is an error.
-        (scratch,) = workspace.current_workspace_manager().get_simultaneous(((size,), torch.uint8))
-        scratch.fill_(0xFF)
-        forward(layer, config, torch.randn(most, 256).bfloat16(), torch.randn(most, 4))
-        assert (scratch != 0xFF).any()
-    finally:
-        workspace.reset_workspace_manager()
+    assert_layer(layer, config, experts)
+    manager.lock()  # From here on, asking for more is an error.
+    (scratch,) = manager.get_simultaneous(((size,), torch.uint8))
+    scratch.fill_(0xFF)
+    forward(layer, config, torch.randn(most, 256).bfloat16(), torch.randn(most, 4))
+    assert (scratch != 0xFF).any()
 
 
 def shard(whole, rank, ranks):
@@ -177,7 +182,7 @@ def shard(whole, rank, ranks):
     ("kind", "hidden", "intermediate"),
     [
         ("fp8 block", 4096, 1536),  # Qwen3-235B's: shards of 192, and odd ranks start in mid-block.
-        ("fp8 block", 256, 512),
+        ("fp8 with biases", 256, 512),
         ("fp8 block", 256, 1408),
         ("compressed fp8 block", 256, 1536),
         ("compressed fp8 channel", 256, 1536),
@@ -210,6 +215,20 @@ def test_a_layer_that_is_left_says_why_and_keeps_its_own_method(log):
     layer = new_layer("bf16", random_experts("bf16"), routed_experts_cls=OwnExperts)
     assert "leaves layers.0.experts to the engine: OwnExperts is the model's own class." in log.text
     assert type(layer.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+
+
+def test_our_error_is_within_5_percent_of_its_own_kernels(config, manager):
+    experts = random_experts("bf16")
+    x, logits = torch.randn(100, 256).bfloat16(), torch.randn(100, 4)
+    expected = om.reference(experts, x, *om.Router(2)(logits))
+    errors = []
+    for kind in (RoutedExperts, OwnExperts):
+        layer = new_layer(
+            "bf16", experts, routed_experts_cls=kind, prefix=f"{kind.__name__}.experts"
+        )
+        load(layer.routed_experts, "bf16", experts)
+        errors.append(overall_error(forward(layer, config, x, logits), expected))
+    assert errors[0] <= 1.05 * errors[1] < 0.01
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ if __name__ == "__main__":
         max_num_batched_tokens=64,
         kv_cache_memory_bytes=1 << 24,
         gpu_memory_utilization=0.1,
+        kernel_config={"enable_jit_warmup": False},  # It cannot warm Triton's interpreter.
         **json.loads(options),
     )
     sampling = SamplingParams(temperature=0, max_tokens=6, logprobs=0, detokenize=False)

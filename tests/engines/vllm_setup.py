@@ -16,3 +16,4 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
     # Its model runner has Triton kernels. These let them run without triton-cpu.
     os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # Two ranks may share a NUMA node.
