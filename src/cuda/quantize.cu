@@ -23,15 +23,16 @@ __global__ void __launch_bounds__(kThreads, 1)
 __global__ void __launch_bounds__(kWarp* kWarp, 1)
     quantize_large_kernel(const __grid_constant__ core::Quantization job) {
   __shared__ float largest[kWarp];
+  const int warp = warp_index();
   const auto merge = [&](float own) {
     own = max_over_lanes<kWarp>(own);
     __syncthreads();  // The last numbers have been read.
-    if (lane_index() == 0) largest[warp_index()] = own;
+    if (lane_index() == 0) largest[warp] = own;
     __syncthreads();  // These are complete.
     return max_over_lanes<kWarp>(largest[lane_index()]);
   };
   for (std::int64_t index = blockIdx.x; index < job.blocks(); index += gridDim.x) {
-    job.quantize_block(index, {warp_index(), kWarp, lane_index(), kWarp}, merge);
+    job.quantize_block(index, {warp, kWarp, lane_index(), kWarp}, merge);
   }
 }
 

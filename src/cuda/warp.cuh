@@ -13,6 +13,7 @@ __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.
 /// Tells the compiler that all lanes hold `value`, so that it can live in a uniform register.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+/// The whole warp must call it.
 __device__ __forceinline__ int warp_index() {
   return uniform(static_cast<int>(threadIdx.x / kWarp));
 }
