@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import octomoe as om
 from adapters import cutlass, engine_case, entry_points, flashinfer_case, tensors
-from cases import assert_right, overall_error
+from cases import Case, assert_right, overall_error
 from octomoe.bench import peers
 from octomoe.bench.data import random_experts, random_inputs
 from octomoe.bench.shapes import Shape
@@ -165,5 +164,5 @@ def test_our_error_is_within_5_percent_of_the_engines(cuda, engine, scales, toke
     ours = function(
         batch.x, first.data, second.data, batch.weights, batch.ids, use_fp8_w8a8=True, **given
     )
-    expected = om.reference(experts, *batch[:3])
+    expected = Case(experts, *batch[:3]).model()
     assert overall_error(ours, expected) <= 1.05 * overall_error(theirs, expected)
