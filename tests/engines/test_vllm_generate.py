@@ -36,7 +36,9 @@ def checkpoint(folder, family, fp8=False, **changes):
             tensors |= {name: weight.data[0], f"{name}_scale_inv": weight.scale[0]}
 
     edit_tensors(folder, quantize)
-    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    linear = [
+        name.removesuffix(".weight") for name in model.state_dict() if ".experts." not in name
+    ]
     scheme = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
