@@ -245,6 +245,10 @@ def test_bad_calls(device, stream):
         with refused(text):
             layer(**good | changes)
     assert (out == 7).all()
+    with refused("x is on meta"):
+        hybrid_of(case, [], stream=stream)(
+            *(t.to("meta") for t in (case.x, case.ids, case.weights))
+        )
 
 
 def test_bad_sides(device):

@@ -12,7 +12,7 @@ from octomoe import _arguments as arguments
 from octomoe import _native
 from octomoe._autograd import forbid_backward
 from octomoe._call import Options, top_k_of
-from octomoe._composite import Batch, Composite, Inputs
+from octomoe._composite import Batch, Composite, Inputs, is_capturing
 from octomoe._nests import STAYS
 from octomoe._subset import held_ids, stated_total
 from octomoe.experts import Experts
@@ -86,38 +86,47 @@ class Hybrid(Composite):
         x, ids, _ = inputs
         if not (isinstance(x, Tensor) and isinstance(ids, Tensor)):
             self._checked(inputs, options, out)
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        queue = None
+        if x.is_cuda:  # These are several times as quick as their public forms.
+            if (place := x.get_device()) != torch._C._cuda_getDevice():
+                with torch.cuda.device(place):
+                    return self._run(inputs, options, out, workspace)
+            queue = torch._C._cuda_getCurrentRawStream(place)
+        if queue and is_capturing(x.device):  # The default stream, which is 0, never is.
             raise RuntimeError("Hybrid: a CUDA graph cannot capture a call that runs on the host.")
         if workspace is not None:
             arguments.tensor(_CALL, "workspace", workspace)
         if self.stream or (ids.numel() >= self._long_slots and x.is_cuda):
             batch = self._checked(inputs, options, out)
-            stream = Stream(self.cpu_experts, batch.ids.cpu())
-            if self.stream or stream.mean_rows >= self._break_even_rows(x.device):
-                with torch.no_grad():
-                    result = self._streamed(batch, stream, workspace)
+            if (result := self._streamed_if_faster(batch, workspace)) is not None:
                 return forbid_backward(result, (*inputs, options.add, *self._tensors))
-        return self._on_host(inputs, options, out, workspace)
+        return self._on_host(inputs, options, out, workspace, queue)
 
     def _checked(self, inputs: Inputs, options: Options, out: Tensor | None) -> Batch:
         x = arguments.tensor(_CALL, "x", inputs[0])
-        device = (x if self.gpu_experts is None else self.gpu_experts.down.data).device
-        return Batch(_CALL, self.cpu_experts.down.shape[1], device, inputs, options, out)
+        anchor = x if self.gpu_experts is None and x.is_cuda else self.sides[0].down.data
+        return Batch(_CALL, self.cpu_experts.down.shape[1], anchor.device, inputs, options, out)
 
     def _on_host(
-        self, inputs: Inputs, options: Options, out: Tensor | None, workspace: Tensor | None
+        self,
+        inputs: Inputs,
+        options: Options,
+        out: Tensor | None,
+        workspace: Tensor | None,
+        queue: int | None,
     ) -> Tensor:
         """Only the copy of the inputs comes before the host's work, and nothing after it: this
         thread checks the rest and queues the GPU's work, with the final sum, while the others
         start."""
         gpu, x = self.gpu_experts, inputs[0]
-        x_scale, scale, weight_on, combine, add, live, _ = spec = options.spec(_CALL, x)
-        sent = (*inputs, x_scale, add if gpu is None else None, live)
-        try:
-            staging = Staging.send(sent, options.combine)
-        except (AttributeError, RuntimeError, TypeError):
-            self._checked(inputs, options, out)  # Which names the argument, if one is to blame.
-            raise
+        if isinstance(options.x_scale, (int, float)):
+            options = options._replace(x_scale=x.new_full((), options.x_scale, dtype=torch.float32))
+        staging = Staging.send(
+            (*inputs, options.x_scale, options.add if gpu is None else None, options.live_tokens),
+            (queue, options.combine is True),
+            lambda: self._checked(inputs, options, None).result,
+        )
+        _, scale, weight_on, combine, *_ = spec = options.spec(_CALL, x)
 
         def drive_gpu() -> Tensor:
             if out is None:
@@ -141,6 +150,15 @@ class Hybrid(Composite):
             drive_gpu,
             staging.finished,
         )
+
+    def _streamed_if_faster(self, batch: Batch, workspace: Tensor | None) -> Tensor | None:
+        least = 0 if self.stream else self._break_even_rows(batch.x.device)
+        # Counting takes half a millisecond, which a batch that is far too short is spared.
+        if 2 * batch.ids.numel() < least * self._total:
+            return None
+        stream = Stream(self.cpu_experts, batch.ids.cpu())
+        with torch.no_grad():
+            return self._streamed(batch, stream, workspace) if stream.mean_rows >= least else None
 
     def _streamed(self, batch: Batch, stream: Stream, workspace: Tensor | None) -> Tensor:
         gpu, x, weights = self.gpu_experts, batch.x, batch.weights

@@ -1,32 +1,30 @@
 """How a call's inputs reach the host, and its sums come back.
 
-The host's experts empty the caches, after which every PyTorch call costs tens of microseconds. So
-a thread keeps the buffers of its last call, for any layer that is called alike.
+Allocating would be a noticeable part of a one-token call, so a thread keeps the buffers of its last
+call, for any layer that is called alike.
 """
 
-import ctypes
 import functools
 import threading
-import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octomoe import _workspace
+from octomoe.hybrid.driver import GpuQueue, HostQueue
 from octomoe.hybrid.pinned import seen_from
 
 _per_thread = threading.local()
 
 
 class Staging:
-    """For inputs (x, ids, ...) of certain shapes on one stream, any but those two perhaps None."""
+    """For x and other inputs, or None, of certain shapes, on the current stream."""
 
-    def __init__(self, inputs: Sequence[Any], combine: bool) -> None:
-        x, ids = inputs[:2]
-        shape = x.shape if combine else (*x.shape[:-1], *ids.shape[-1:], *x.shape[-1:])
+    def __init__(self, inputs: Sequence[Any], shape: torch.Size) -> None:
+        x = inputs[0]
         host_empty = functools.partial(torch.empty, device="cpu", pin_memory=x.is_cuda)
         with torch.inference_mode(False):  # Later calls may be outside it.
             self._inputs = [t if t is None else host_empty(t.shape, dtype=t.dtype) for t in inputs]
@@ -36,33 +34,43 @@ class Staging:
             #: Set by the host's threads, once `host_sums` is whole.
             self.finished = host_empty(1, dtype=torch.int32)
         self.host_workspace = functools.partial(_workspace.take, self.host_sums)
-        self._targets = [tensor for tensor in self._inputs if tensor is not None]
-        self._stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
-        if self._stream is not None:  # The allocator does not know that the stream reads them.
-            weakref.finalize(self, self._stream.synchronize).atexit = False
+        self._targets = [
+            (index, tensor.data_ptr(), tensor.nbytes)
+            for index, tensor in enumerate(self._inputs)
+            if tensor is not None and tensor.nbytes
+        ]
+        self._queue = GpuQueue() if x.is_cuda else HostQueue()
+        if isinstance(self._queue, GpuQueue):  # The allocator does not know that it uses them.
+            weakref.finalize(self, self._queue.stream.synchronize).atexit = False
 
     @staticmethod
-    def send(inputs: Sequence[Any], combine: bool) -> "Staging":
-        """Starts copying them to the host."""
-        x = inputs[0]
-        place = x.get_device()
-        stream = torch._C._cuda_getCurrentRawStream(place) if x.is_cuda else None
-        key = (place, stream, combine, [t if t is None else (t.shape, t.dtype) for t in inputs])
+    def send(
+        inputs: Sequence[Any], kind: object, checked_result: Callable[[], Tensor]
+    ) -> "Staging":
+        """Starts copying the inputs to the host.
+
+        Args:
+            kind: All else that tells calls apart, such as their stream.
+            checked_result: Is called first, unless the thread's last call was like this one.
+        """
+        key = (
+            kind,
+            [(t.shape, t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in inputs],
+        )
         kept: dict[str, Any] = vars(_per_thread)
         if kept.get("key") != key:
+            shape = checked_result().shape
             kept.clear()
-            kept.update(staging=Staging(inputs, combine), key=key)
+            kept.update(staging=Staging(inputs, shape), key=key)
         staging: Staging = kept["staging"]
-        sources = [tensor for tensor in inputs if tensor is not None]
-        if torch.is_grad_enabled():
-            sources = [tensor.detach() if tensor.requires_grad else tensor for tensor in sources]
-        torch._foreach_copy_(staging._targets, sources, non_blocking=True)
+        for index, address, size_bytes in staging._targets:
+            source = inputs[index].contiguous()
+            staging._queue.copy_to_host(address, source.data_ptr(), size_bytes)
         return staging
 
     def arrived(self) -> list[Any]:
         """The inputs, on the host. By now the stream has also read the last call's sums."""
-        if self._stream is not None:
-            self._stream.synchronize()
+        self._queue.synchronize()
         return self._inputs
 
     def finished_sums(self) -> Tensor:
@@ -70,21 +78,5 @@ class Staging:
 
         The host's threads need neither this one nor CUDA to finish, so it cannot deadlock.
         """
-        if self._stream is None:
-            while not self.finished:
-                time.sleep(0)
-            return self.host_sums
-        with torch.cuda.device(self._stream.device_index):
-            at_least = 0  # CU_STREAM_WAIT_VALUE_GEQ
-            status = _wait_value()(self._stream.cuda_stream, self.finished.data_ptr(), 1, at_least)
-        if status != 0:
-            raise RuntimeError(f"Hybrid: cuStreamWaitValue32 failed with CUDA error {status}.")
+        self._queue.hold_until(self.finished)
         return self._host_sums_on_gpu
-
-
-@functools.cache
-def _wait_value() -> Any:
-    """PyTorch has no way to hold a stream until the host writes a word."""
-    function = ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
-    function.argtypes = (ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint)
-    return function
