@@ -29,6 +29,8 @@ constexpr int kChunkSlots = 1 << 15;
 /// A down task's totals aim for this many floats, which leaves most of L2 to the weights and h.
 constexpr int kCachedTotals = 1 << 16;
 
+constexpr int kRowsAhead = 8;  ///< Of the output.
+
 /// With room for a row's zeros, and for a vector read from its end.
 int row_words(int cols, int block_words = core::kActivationBlock) {
   const int blocks = core::ceil_div(cols, core::kActivationBlock);
@@ -209,6 +211,7 @@ class Worker final : Upcoming {
       return;
     }
     for (int token = 0; token < batch_.tokens; ++token) {
+      if (token + kRowsAhead < batch_.tokens) prefetch_output(token + kRowsAhead);
       if (batch_.leaves_skipped && groups_.skips(token)) continue;
       store(token, totals_ + std::int64_t{token} * width, batch_.add && token < chunk_.live_tokens);
     }
@@ -230,6 +233,14 @@ class Worker final : Upcoming {
     engine_.weigh(weights, scratch_.sums, group.rows, factors_, batch_.combine ? totals : nullptr);
     for (int row = 0; !batch_.combine && row < group.rows; ++row) {
       store(groups_.slot(group, row), scratch_.sums + row * kSumStride, false);
+    }
+  }
+
+  /// A task's part of a row is too short for the hardware to see a stream.
+  void prefetch_output(int row) const {
+    const auto* first = static_cast<const char*>(batch_.out.address(row, task_.first));
+    for (int at = 0; at < task_.rows * core::size_bytes(batch_.out.dtype); at += kLineBytes) {
+      __builtin_prefetch(first + at, 1, 2);
     }
   }
 
