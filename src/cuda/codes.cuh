@@ -44,15 +44,13 @@ __device__ __forceinline__ std::uint32_t byte_pair(const std::uint32_t* words, i
 }
 
 /// What code_pair adds to its codes for this zero point.
-template <class F>
 __device__ __forceinline__ std::uint32_t zero_offset(unsigned zero) {
-  if (F::kBits == 4) return 0xC300C300U + zero * 0x10001U;  // -(128 + zero), for up to 128.
   const float offset = static_cast<float>(128 - static_cast<int>(zero));
   return pack_bf16(offset, offset);
 }
 
-/// Pair `index` of `words`, less the zero point and unscaled. It is columns 2 * index and the next,
-/// but in the four-bit formats columns c and c + 4 of an octet, for c = index % 4.
+/// Columns 2 * index and the next of `words`, less the zero point and unscaled. The four-bit
+/// formats are in expander.cuh.
 template <class F>
 __device__ __forceinline__ std::uint32_t code_pair(const std::uint32_t* words, int index,
                                                    std::uint32_t offset) {
@@ -66,47 +64,15 @@ __device__ __forceinline__ std::uint32_t code_pair(const std::uint32_t* words, i
     // Sign, exponent and mantissa in their BF16 places give the value times 2^-120, subnormal codes
     // included. A NaN code reads as 480.
     return multiply_pairs(byte_pair(words, index) << 4 & 0x87F087F0U, 0x7B807B80);
-  } else if constexpr (F::kBits == 8) {
+  } else {
+    static_assert(F::kBits == 8);
     // 128 plus the low seven bits, less 128 or 256 by the top one.
     const std::uint32_t bits = byte_pair(words, index);
     const std::uint32_t top = plant(F::kZero == 0 ? bits : ~bits, 0x00800080, 0xC300C300);
     const std::uint32_t centred = add_pairs(plant(bits, 0x007F007F, k128), top);
     return F::kZero == 0 ? centred : add_pairs(centred, offset);
-  } else if constexpr (std::is_same_v<F, core::Int4>) {
-    return add_pairs(plant(words[index / 4] >> index % 4 * 4, 0x000F000F, k128), offset);
-  } else {
-    static_assert(std::is_same_v<F, core::Mxfp4>);
-    // One product copies a code to BF16's sign and to the end of its exponent, which gives the
-    // value times 2^-126.
-    const int shift = index % 2 * 4;
-    const std::uint32_t codes = words[index / 4] >> index % 4 / 2 * 8 & 0x000F000FU << shift;
-    return multiply_pairs(codes * (0x1040U >> shift) & 0x81C081C0U, 0x7E807E80);
   }
 }
-
-/// Multiplies pairs by a scale, before their products.
-///
-/// Rounding a scale to BF16 does no more harm than rounding the weights, provided that each row has
-/// its own, as the four-bit formats' must. A scale that many rows may share is kept in two parts.
-template <class F>
-class Scaler {
- public:
-  Scaler() = default;
-  __device__ __forceinline__ explicit Scaler(float scale) : high_(pack_bf16(scale, scale)) {
-    const float rest = scale - __uint_as_float(high_ << 16);
-    low_ = pack_bf16(rest, rest);
-  }
-
-  __device__ __forceinline__ std::uint32_t operator()(std::uint32_t pair) const {
-    if (!F::kScaled) return pair;
-    if (F::kBits == 4) return multiply_pairs(pair, high_);
-    return fma_pairs(pair, high_, multiply_pairs(pair, low_));
-  }
-
- private:
-  std::uint32_t high_;
-  std::uint32_t low_;
-};
 
 /// core::scale_from_bits without a branch. Bits above the scale's own are ignored.
 __device__ __forceinline__ float scale_from_word(std::uint32_t bits, DType type) {

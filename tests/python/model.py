@@ -10,7 +10,7 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 def scale_values(scale):
     if scale.dtype in (torch.uint8, torch.float8_e8m0fnu):
-        return 2.0 ** (scale.view(torch.uint8).double() - 127)
+        return ((scale.view(torch.uint8).long() + 1023 - 127) << 52).view(torch.float64)
     return scale.double()
 
 

@@ -113,3 +113,42 @@ def test_every_integer_and_four_bit_code_decodes_exactly(backend, format, zero, 
     ids = torch.zeros(tokens, 1, dtype=torch.int32, device=device)
     result = experts(identity[:tokens], ids, ids + 1.0)
     assert torch.equal(result.double(), model.weight_values(down, 0).T[:tokens])
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+@pytest.mark.parametrize("exponents", [(-90, -60), (-40, 50), (60, 95)], ids=str)
+@pytest.mark.parametrize(
+    ("format", "dtype", "zero_points"),
+    [
+        ("mxfp4", torch.uint8, False),
+        ("int4", torch.uint8, False),
+        ("int4", torch.bfloat16, False),
+        ("int4", torch.float32, True),
+    ],
+)
+def test_four_bit_scales_of_any_size_stay_exact(
+    backend, format, dtype, zero_points, exponents, tokens
+):
+    """Token t picks a column of down, whose scales rise and fall along each row."""
+    if backend.precision == "a8":
+        pytest.skip("a8 takes no four-bit weights")
+    device, size = backend.device, 640
+
+    def weight(data, powers, zero):
+        scale = (powers + 127 if dtype == torch.uint8 else 2.0**powers).to(device, dtype)
+        zero = zero.to(device, torch.uint8) if zero_points else None
+        return om.Weight(
+            data.to(device, torch.uint8), scale, block=(1, 32), zero=zero, format=format
+        )
+
+    grid = torch.zeros(1, size, size // 32)
+    ones = torch.eye(size, dtype=torch.uint8)[None] * (2 if format == "mxfp4" else 1)
+    ones += 8 if format == "int4" else 0
+    first = weight(ones[..., 0::2] | ones[..., 1::2] << 4, grid, grid + 8)
+    codes = torch.randint(256, (1, size, size // 2))
+    down = weight(codes, torch.randint_like(grid, *exponents), torch.randint_like(grid, 16))
+    experts = om.Experts(first, down, layout="ungated", activation="relu2", precision="a16")
+    picked = torch.randperm(size)[:tokens]
+    ids = torch.zeros(tokens, 1, dtype=torch.int32, device=device)
+    result = experts(torch.eye(size)[picked].to(device), ids, ids + 1.0)
+    assert torch.equal(result.double().cpu(), model.weight_values(down, 0).T[picked].cpu())

@@ -6,8 +6,8 @@
 
 #include "core/layer.h"
 #include "cuda/cache.cuh"
-#include "cuda/codes.cuh"
 #include "cuda/decode/scales.cuh"
+#include "cuda/expander.cuh"
 
 namespace octomoe::cuda::decode {
 
@@ -32,21 +32,24 @@ class Decoder {
  public:
   using Codes = F;
   static constexpr int kCodeBytes = 2 * kLines * kSetLineBytes;
-  static constexpr int kScaleBytes = (kZeros ? 2 : 1) * Scales::kCount * sizeof(Staged);
+  static constexpr int kScaleBytes = Scales::kBytes;
+  static constexpr bool kLargeStep = F::kBits == 16 || (F::kBits == 8 && kPerLane);
   /// Those that a loader can give to its math warp.
   static constexpr int kSpareRegisters = kPerLane || kZeros ? 8 : 16;
 
-  /// Sixteen lanes pass the first set's matrix, and sixteen the second's.
+  /// Sixteen lanes pass the first set's matrix, and sixteen the second's. All pass the same one as
+  /// `either`: with zero points, there are no registers for what the two have in common.
   class Loader {
    public:
-    __device__ __forceinline__ Loader(const core::Matrix& matrix, int experts)
+    __device__ __forceinline__ Loader(const core::Matrix& matrix, const core::Matrix& either,
+                                      int experts)
         : lane_(kept(lane_index())),
           codes_(matrix.data + own_word() * 16),
           expert_stride_bytes_(matrix.expert_stride_bytes),
           row_stride_bytes_(static_cast<unsigned>(matrix.row_stride_bytes)),
           last_set_(matrix.rows - kSetRows),
           cols_(matrix.cols),
-          scales_(matrix, experts) {}
+          scales_(matrix, kZeros ? either : matrix, experts) {}
 
     /// Begins a job at that row of the lane's set.
     __device__ __forceinline__ void start(unsigned expert, int row) {
@@ -102,13 +105,33 @@ class Decoder {
     const std::uint8_t* job_codes_ = nullptr;
   };
 
-  /// The lane's part of a step, once it has landed.
+  /// The lane's scales for a stage, once it has landed.
+  struct Factors {
+    const typename Scales::Values* staged;
+    unsigned zero_mask;
+    float fetched = 1;  ///< With `kPerStep`, the one that this lane's loader brought.
+    std::uint32_t own[2 * kStageSteps] = {};  ///< With `kPerLane`, as [step][set].
+    Lifts<F, 2> lifts;
+
+    __device__ __forceinline__ Factors(const core::Matrix& matrix, Stage stage)
+        : staged(reinterpret_cast<const Scales::Values*>(stage.scales)),
+          zero_mask(matrix.zero_mask()) {
+      const DType type = matrix.scales.dtype;
+      if (kPerStep)
+        fetched = scale_from_word(staged->bits(lane_index() / 8, lane_index() % 8), type);
+      if constexpr (kPerLane) {
+#pragma unroll
+        for (int i = 0; i < 2 * kStageSteps; ++i)
+          own[i] = staged->bits(i % 2 * 2 + i / 2, lane_index());
+        lifts.convert(own, type, [](int, float) {});  // Each step's sum starts from zero.
+      }
+    }
+  };
+
+  /// The lane's part of a step.
   class Step {
    public:
-    __device__ __forceinline__ Step(DType scale_type, Stage stage, int step) {
-      const auto* staged = reinterpret_cast<const Staged*>(stage.scales);
-      float own = 1;
-      if (kPerStep) own = scale_from_word(staged[lane_index()].bits(), scale_type);
+    __device__ __forceinline__ Step(const Factors& factors, Stage stage, int step) {
 #pragma unroll
       for (int set = 0; set < 2; ++set) {
 #pragma unroll
@@ -118,17 +141,25 @@ class Decoder {
               stage.codes + (set * kLines + word / 8) * kSetLineBytes + quad_index() * kLineBytes +
               (word % 8 ^ swizzle(quad_index(), word / 8)) * 16);
         }
-        const int place = kPerLane ? (2 * set + step) * kWarp + lane_index()
-                                   : (2 * set + step) * kSetRows + quad_index();
-        scales_[set] = kPerStep ? __shfl_sync(kAllLanes, own, place) : 1;
-        if (kPerLane) scalers_[set] = Scaler<F>(scale_from_word(staged[place].bits(), scale_type));
-        offsets_[set] = zero_offset<F>(kZeros ? staged[Scales::kCount + place].zero() : F::kZero);
+        const int place = 2 * set + step;
+        scales_[set] =
+            kPerStep ? __shfl_sync(kAllLanes, factors.fetched, place * kSetRows + quad_index())
+                     : factors.lifts.rest(set);
+        const unsigned zero =
+            kZeros ? factors.staged[1].bits(place, kPerLane ? lane_index() : quad_index()) &
+                         factors.zero_mask
+                   : F::kZero;
+        expanders_[set] = {factors.own[2 * step + set], zero};
+        offsets_[set] = zero_offset(zero);
       }
     }
 
     __device__ __forceinline__ std::uint32_t pair(int set, int index) const {
-      const std::uint32_t codes = code_pair<F>(words_[set], index, offsets_[set]);
-      return kPerLane ? scalers_[set](codes) : codes;
+      if constexpr (kPerLane) {
+        return expanders_[set].pair(words_[set], index);
+      } else {
+        return code_pair<F>(words_[set], index, offsets_[set]);
+      }
     }
 
     /// What the step's sum is multiplied by.
@@ -137,7 +168,7 @@ class Decoder {
    private:
     alignas(16) std::uint32_t words_[2][4 * kLines];
     std::uint32_t offsets_[2];
-    Scaler<F> scalers_[2];
+    Expander<F, kZeros> expanders_[2];
     float scales_[2];
   };
 };

@@ -123,18 +123,23 @@ __global__ void __maxnreg__(kDownRegisters<Decoder>)
   DownJobs jobs(params, *groups.count);
 
   if (split_roles<Decoder, kDownRegisters<Decoder>>()) {
-    Feeder<Decoder, DownJobs> feeder(stream, shared.rings, groups, layer.down, layer.experts());
+    Feeder<Decoder, DownJobs> feeder(stream, shared.rings, groups, layer.down, layer.down,
+                                     layer.experts());
     await_cue(params);
     feeder.fetch_early(jobs);
     take_turn();
     feeder.run(jobs, stream.depth);
     return;
   }
+  const int own_tiles = params.own_share(params.tiles);
+#pragma unroll 1
+  for (int tile = 0; layer.down.bias && threadIdx.x < *groups.count && tile < own_tiles; ++tile) {
+    prefetch_bias(layer.down, groups.expert[threadIdx.x], DownJobs::first_output(params, tile));
+  }
   take_turn();
 
-  Multiplier<Decoder> warp(stream, shared.rings, layer.down.scales.dtype);
+  Multiplier<Decoder> warp(stream, shared.rings, layer.down);
   const int part = math_warp() & (stream.team_warps() - 1);
-  const int own_tiles = params.own_share(params.tiles);
 #pragma unroll 1
   for (int first = 0; first < own_tiles; first += params.round) {
     if (first != 0) sync_math_warps();  // The entries are free again.

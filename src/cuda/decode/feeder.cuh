@@ -12,13 +12,14 @@ namespace octomoe::cuda::decode {
 template <class Decoder, class Jobs>
 class Feeder {
  public:
-  /// `matrix` is that of the lane's own set.
+  /// The matrices are as for Decoder::Loader.
   __device__ __forceinline__ Feeder(const Stream& stream, const Rings& rings, const Groups& groups,
-                                    const core::Matrix& matrix, int experts)
+                                    const core::Matrix& matrix, const core::Matrix& either,
+                                    int experts)
       : stream_(stream),
         rings_(rings),
         groups_(groups),
-        loader_(matrix, experts),
+        loader_(matrix, either, experts),
         first_col_(first_col(stream)),
         lane_(kept(lane_index())) {}
 

@@ -76,19 +76,24 @@ __global__ void __maxnreg__(kGateUpRegisters)
   GateUpJobs jobs(params, *groups.count);
   if (split_roles<Decoder, kGateUpRegisters>()) {
     let_successor_start();
-    Feeder<Decoder, GateUpJobs>(stream, shared.rings, groups, matrix, layer.experts()).run(jobs, 0);
+    Feeder<Decoder, GateUpJobs>(stream, shared.rings, groups, matrix, layer.gate, layer.experts())
+        .run(jobs, 0);
     if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::go;
     return;
   }
   let_successor_start();
 
-  Multiplier<Decoder> warp(stream, shared.rings, layer.gate.scales.dtype);
+  Multiplier<Decoder> warp(stream, shared.rings, layer.gate);
   const int team = math_warp() >> stream.team_shift;
   const int team_threads = kWarp << stream.team_shift;
   const int part = math_warp() & (stream.team_warps() - 1);
 
 #pragma unroll 1
   for (int turn = 0; !jobs.done(); jobs.next(), ++turn) {
+    if (layer.gate.bias) {
+      prefetch_bias(layer.gate, groups.expert[jobs.group()], jobs.first_row(0));
+      prefetch_bias(layer.up, groups.expert[jobs.group()], jobs.first_row(1));
+    }
     const Sums sums = warp.multiply();
     // A team has two sets of entries, so that one barrier for each job is enough.
     Entry* entries =

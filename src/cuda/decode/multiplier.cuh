@@ -39,8 +39,9 @@ class Multiplier {
   using Codes = Decoder::Codes;
 
  public:
-  __device__ __forceinline__ Multiplier(const Stream& stream, const Rings& rings, DType scale_type)
-      : stream_(stream), cursor_(stream, rings), scale_type_(scale_type) {}
+  __device__ __forceinline__ Multiplier(const Stream& stream, const Rings& rings,
+                                        const core::Matrix& matrix)
+      : stream_(stream), cursor_(stream, rings), matrix_(matrix) {}
 
   /// Runs the warp's share of the next job.
   __device__ __forceinline__ Sums multiply() {
@@ -52,12 +53,13 @@ class Multiplier {
     do {
       const Stage stage = cursor_.stage();
       cursor_.barriers().full.wait(cursor_.parity());
-      add_step<Codes>(sums, typename Decoder::Step(scale_type_, stage, 0), {stage.rows, row, 0});
-      const typename Decoder::Step weights(scale_type_, stage, 1);
+      const typename Decoder::Factors factors(matrix_, stage);
+      add_step<Codes>(sums, typename Decoder::Step(factors, stage, 0), {stage.rows, row, 0});
+      const typename Decoder::Step weights(factors, stage, 1);
       const Bf16Step rows(stage.rows, row, 1);
       __syncwarp();
       if (elect_one()) cursor_.barriers().empty.arrive();
-      add_step<Codes>(sums, weights, rows);
+      if (Codes::kBits != 4 || col + kStepCols < stream_.cols) add_step<Codes>(sums, weights, rows);
       cursor_.advance();
       col += stream_.team_cols();
     } while (col < stream_.cols);
@@ -67,7 +69,7 @@ class Multiplier {
  private:
   const Stream& stream_;
   Cursor<Decoder> cursor_;
-  DType scale_type_;
+  const core::Matrix& matrix_;  ///< Either set's, for how its scales are stored.
 };
 
 }  // namespace octomoe::cuda::decode

@@ -18,9 +18,9 @@ inline constexpr int kTileRows = 2 * kSetRows;
 /// For each thread. Together they fill a multiprocessor, and two blocks of gate_up do not fit on
 /// one.
 inline constexpr int kGateUpRegisters = 72;
-/// Stages of 16-bit weights are too large for two blocks anyway.
+/// A step that needs more keeps the two blocks apart, as stages of 16-bit weights do anyway.
 template <class Decoder>
-inline constexpr int kDownRegisters = Decoder::Codes::kBits == 16 ? kGateUpRegisters : 56;
+inline constexpr int kDownRegisters = Decoder::kLargeStep ? kGateUpRegisters : 56;
 
 /// Where a block's arrays start in its shared memory, whose size depends on the batch.
 struct SharedLayout {
@@ -80,6 +80,11 @@ struct Params {
     return blocks.quotient(total + blocks - 1 - blockIdx.x);
   }
 };
+
+/// From memory, a bias would hold up every warp that waits for the sum.
+__device__ __forceinline__ void prefetch_bias(const core::Matrix& matrix, int expert, int row) {
+  if (matrix.bias && row < matrix.rows) prefetch_line(matrix.bias.address(expert, row));
+}
 
 /// Brings the parameters into the constant cache, while the block has to wait anyway.
 __device__ __forceinline__ void warm_up(const Params& params) {

@@ -42,6 +42,9 @@ struct Arithmetic {
   [[nodiscard]] OCTOMOE_INLINE constexpr int weight_bytes() const {
     return step_cols() * weight_bits() / 8;
   }
+  /// Whether tiles of few rows take two steps in each stage. Asking for half a line of each weight
+  /// row at a time would overload L2.
+  [[nodiscard]] OCTOMOE_INLINE constexpr bool doubles_steps() const { return weight_bits() == 4; }
   /// A step of activations is this many panels, whose rows are 128 bytes.
   [[nodiscard]] OCTOMOE_INLINE constexpr int panels() const {
     return step_cols() * activation_bytes() / 128;

@@ -46,12 +46,44 @@ __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& 
                 item.weight_scales[Tiles::kA8 ? output_tile * steps + step : 0],
                 shared.stage_empty[stage]});
     }
+    if constexpr (requires { tile.complete(); }) tile.complete();
     finish_tile<Tiles>(params, shared, item, output_tile, tile);
+  }
+}
+
+/// The same for few rows, which may have two steps in a stage. Those tiles can be a single stage,
+/// so each starts reading its scales during the one before.
+template <class Tiles, int kRows>
+__device__ __forceinline__ void multiply_few(const GemmParams& params, Shared& shared,
+                                             const Item& item, int warp, Ring<kStages>& stages) {
+  if constexpr (Arithmetic{Tiles::kFormat, Tiles::kA8}.doubles_steps()) {
+    using Tile = Tiles::template Tile<kRows>;
+    const int steps = uniform(item.steps);
+    const int last = uniform(item.output_tiles) - 1;
+    const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
+    Tile next({params, item, phase, 0, warp});
+    for (int output_tile = 0; output_tile <= last; ++output_tile) {
+      Tile tile = next;
+      next = Tile({params, item, phase, min(output_tile + 1, last), warp});
+      stages.count = uniform(stages.count);
+#pragma unroll 1
+      for (int step = 0; step < steps; step += 2, stages.advance()) {
+        const unsigned stage = stages.index();
+        shared.stage_full[stage].wait(stages.filled());
+        tile.add({shared.stages[stage], nullptr, nullptr, shared.stage_empty[stage]},
+                 step + 1 < steps);
+      }
+      tile.complete();
+      finish_tile<Tiles>(params, shared, item, output_tile, tile);
+    }
+  } else {
+    multiply_item<Tiles, kRows>(params, shared, item, warp, stages);
   }
 }
 
 template <class Tiles>
 __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared& shared, int warp) {
+  constexpr bool kDoubles = Arithmetic{Tiles::kFormat, Tiles::kA8}.doubles_steps();
   const int widest_narrow = params.layer.batch_invariant ? 0 : kMaxNarrowRows;
   Ring<kStages> stages;
   for (Ring<kItems> items;; items.advance()) {
@@ -63,12 +95,13 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared&
       combine_item(params, shared, item, warp, stages);
     } else if (rows > widest_narrow) {
       multiply_item<Tiles, kTileRows>(params, shared, item, warp, stages);
-    } else if (rows > 32) {
+    } else if (rows > kMaxDoubledRows ||
+               (kDoubles && rows > 0 && !may_double_steps(params, rows))) {
       multiply_item<Tiles, kMaxNarrowRows>(params, shared, item, warp, stages);
     } else if (rows > 16) {
-      multiply_item<Tiles, 32>(params, shared, item, warp, stages);
+      multiply_few<Tiles, kMaxDoubledRows>(params, shared, item, warp, stages);
     } else if (rows > 0) {
-      multiply_item<Tiles, 16>(params, shared, item, warp, stages);
+      multiply_few<Tiles, 16>(params, shared, item, warp, stages);
     }
     __syncwarp();
     if (lane_index() == 0) shared.item_done[items.index()].arrive();

@@ -39,12 +39,14 @@ class RowLoader {
     }
   }
 
-  __device__ __forceinline__ void load_codes(Stage& stage, int panel, std::uint64_t policy) const {
-    const std::uint32_t target = shared_address(stage.bytes) + Stage::panel(panel) +
-                                 first_row() * kPanelBytes +
+  /// Copies a panel of at most `kRows` rows to that place in the stage.
+  template <int kRows>
+  __device__ __forceinline__ void load_codes(Stage& stage, int place, int panel,
+                                             std::uint64_t policy) const {
+    const std::uint32_t target = shared_address(stage.bytes) + place + first_row() * kPanelBytes +
                                  (thread_ % kRowLanes ^ first_row()) * 16;
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
+    for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
       const int done = i * kRowsAtOnce;
       if ((done == 16 || done % 32 == 0) && done != 0 && done >= rows_) break;
       copy_16(target + done * kPanelBytes,
@@ -111,11 +113,13 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     const int row_bytes = uniform(item.steps) * kWeightBytes;
     const int expert = uniform(item.expert);
     const int first_row = uniform(item.first_row);
-    const std::uint64_t policy =
-        cache_policy(uniform(item.weights_read_once) ? Evict::first : Evict::normal);
+    const std::uint64_t policy = cache_policy(
+        uniform(item.weights_read_once) && operand.evicts_early ? Evict::first : Evict::normal);
     int output =
         half_row(is_paired(params, phase), uniform(item.first_output), half) - operand.lead_rows;
-    int left = uniform(item.output_tiles * item.steps);
+    const bool doubled =
+        kArithmetic.doubles_steps() && may_double_steps(params, uniform(item.rows));
+    int left = uniform(item.output_tiles * (doubled ? (item.steps + 1) / 2 : item.steps));
     const int want_at = min(left, kLookaheadSteps);
     const std::uint64_t row_policy =
         cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::normal);
@@ -123,6 +127,32 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     stages.count = uniform(stages.count);
     shared_stages.count = uniform(shared_stages.count);
 
+#pragma unroll 1
+    for (int byte = 0; doubled && left > 0; --left, stages.advance()) {
+      Stage& stage = shared.stages[stages.index()];
+      Barrier& full = shared.stage_full[stages.index()];
+      if (left == want_at && elect_one()) shared.item_wanted.arrive();
+      shared.stage_empty[stages.index()].wait(stages.emptied());
+      if (elect_one()) {
+        full.arrive_expecting(Stage::kPanelSize);
+        copy_box(stage.bytes + half * Stage::kPanelSize, operand.doubled_map, byte, output, expert,
+                 full, policy);
+      }
+#pragma unroll
+      for (int panel = 0; panel < 2 * kPanels; ++panel) {
+        if (panel == kPanels && byte + kWeightBytes == row_bytes) break;
+        rows.template load_codes<kMaxDoubledRows>(stage, Stage::doubled_panel(panel), panel,
+                                                  row_policy);
+      }
+      full.arrive_after_copies();
+      byte += 2 * kWeightBytes;
+      rows.advance(2);
+      if (byte >= row_bytes) {
+        rows.advance(-byte / kWeightBytes);
+        byte = 0;
+        output += kTileOutputs;
+      }
+    }
 #pragma unroll 1
     for (int byte = 0; left > 0; --left, stages.advance()) {
       Stage& stage = shared.stages[stages.index()];
@@ -148,7 +178,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
       }
 #pragma unroll
       for (int panel = 0; !boxed && panel < kPanels; ++panel)
-        rows.load_codes(stage, panel, row_policy);
+        rows.template load_codes<kTileRows>(stage, Stage::panel(panel), panel, row_policy);
       if (kA8) rows.load_scales(shared.row_scales[stages.index()]);
       full.arrive_after_copies();
       if (weights_shared) {

@@ -37,8 +37,8 @@ struct NarrowTile {
     const int first = down ? warp / 4 * kHalfOutputs + set * 8 : set * kHalfOutputs + warp / 4 * 64;
     return descriptor(shared_address(stage.bytes) + first * kPanelBytes, down ? 2048 : 1024);
   }
-  __device__ __forceinline__ static uint2 rows_descriptor(const Stage& stage, int panel = 0) {
-    return descriptor(shared_address(stage.bytes) + Stage::panel(panel));
+  __device__ __forceinline__ static uint2 rows_descriptor(const Stage& stage) {
+    return descriptor(shared_address(stage.bytes) + Stage::panel(0));
   }
 
   /// A row's features lie in all eight warps, so they meet in shared memory for its maximum.

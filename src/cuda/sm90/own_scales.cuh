@@ -1,29 +1,41 @@
 // The scales and zero points of the four weight rows that a lane decodes, two in each set. They
-// have no room in a stage, so the lane reads them itself, a step ahead.
+// have no room in a stage, so the lane reads them itself, a stage ahead.
 #pragma once
 
-#include "cuda/codes.cuh"
+#include "cuda/expander.cuh"
 #include "cuda/sm90/shared.cuh"
 
 namespace octomoe::cuda::sm90 {
 
 inline constexpr int kOwnRows = 4;
 
-/// Gate and up lay out their scales alike, so only where they start differs between the sets.
-template <class F, bool kZeros>
+/// If the compiler knew that a value is narrow, it would wait for it, to pack it with another.
+template <class Bits>
+__device__ __forceinline__ std::uint32_t load_word(const Bits* source) {
+  std::uint32_t word;
+  asm volatile("ld.global.u%2 %0, [%1];" : "=r"(word) : "l"(source), "n"(8 * sizeof(Bits)));
+  return word;
+}
+
+/// A stage is `kSteps` steps. Gate and up lay out their scales alike, so only where they start
+/// differs between the sets.
+template <class F, bool kZeros, int kSteps>
 class OwnScales {
+  static constexpr int kCols = Arithmetic{F::kFormat, false}.step_cols();
+  static constexpr int kCount = kSteps * kOwnRows;
+
  public:
-  /// `col` is the lane's first column, and tile_row(i) its ith row within the tile.
+  /// tile_row(i) is the lane's ith row within the tile.
   template <class TileRow>
-  __device__ __forceinline__ OwnScales(const Start& start, int col, TileRow tile_row)
-      : first_(half_operand(start.params, start.phase, 0).matrix),
-        second_(half_operand(start.params, start.phase, 1).matrix),
-        col_(col) {
+  __device__ __forceinline__ OwnScales(const Start& start, TileRow tile_row)
+      : first_(&half_operand(start.params, start.phase, 0).matrix),
+        second_(&half_operand(start.params, start.phase, 1).matrix),
+        col_(lane_in_quad() * (kCols / 4)) {
     const int first_output = start.item.first_output + start.output_tile * kTileOutputs;
     const int skipped = is_paired(start.params, start.phase) ? kHalfOutputs : 0;
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      const int row = min(first_output + tile_row(i) - i / 2 * skipped, first_.rows - 1);
+      const int row = min(first_output + tile_row(i) - i / 2 * skipped, first_->rows - 1);
       scale_index_[i] = matrix(i).scales.row_index(start.item.expert, row);
       if (!kZeros) continue;
       zero_index_[i] = matrix(i).zero_index(start.item.expert, row, 0);
@@ -32,35 +44,48 @@ class OwnScales {
     if (F::kScaled) fetch();
   }
 
-  /// Gives those of this step, and starts reading those `cols` further on.
-  __device__ __forceinline__ void take(Scaler<F> (&scalers)[kOwnRows],
-                                       std::uint32_t (&offsets)[kOwnRows], int cols) {
+  /// Gives those of this stage, and starts reading the next's. `rescale` is as in Lifts.
+  template <class Rescale>
+  __device__ __forceinline__ void take(Expander<F, kZeros> (&expanders)[kSteps][kOwnRows],
+                                       Rescale rescale) {
+    if (!F::kScaled) return;
+    lifts_.convert(scale_bits_, scale_type(), rescale);
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      if (F::kScaled) scalers[i] = Scaler<F>(scale_from_word(scale_bits_[i], scale_type()));
-      offsets[i] = zero_offset<F>(
-          kZeros ? zero_bytes_[i] >> (zero_shifts_ >> 8 * i & 4) & first_.zero_mask() : F::kZero);
+    for (int i = 0; i < kCount; ++i) {
+      const unsigned shift = zero_shifts_ >> i % kOwnRows * 8 & 4;
+      expanders[i / kOwnRows][i % kOwnRows] = {
+          scale_bits_[i], kZeros ? zero_bytes_[i] >> shift & first_->zero_mask() : F::kZero};
     }
-    col_ += cols;
-    if (F::kScaled) fetch();
+    col_ += kSteps * kCols;
+    fetch();
   }
+
+  /// What row i's sums still lack.
+  __device__ __forceinline__ float rest(int i) const { return lifts_.rest(i); }
 
  private:
   __device__ __forceinline__ const core::Matrix& matrix(int i) const {
-    return i < 2 ? first_ : second_;
+    return i % kOwnRows < 2 ? *first_ : *second_;
   }
 
   __device__ __forceinline__ DType scale_type() const {
-    return F::kFormat == Format::mxfp4 ? DType::e8m0 : first_.scales.dtype;
+    return F::kFormat == Format::mxfp4 ? DType::e8m0 : first_->scales.dtype;
   }
 
   __device__ __forceinline__ void fetch() {
-    const unsigned block = first_.scales.col_block(min(col_, first_.cols - 1));
-    const unsigned offset = block * static_cast<unsigned>(first_.scales.col_stride);
+    unsigned blocks[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      blocks[step] = first_->scales.col_block(min(col_ + step * kCols, first_->cols - 1));
+    }
+    const auto index = [&](const unsigned (&rows)[kOwnRows], unsigned col_stride, int i) {
+      return rows[i % kOwnRows] + blocks[i / kOwnRows] * col_stride;
+    };
     const auto load_as = [&]<class Bits>(Bits) {
 #pragma unroll
-      for (int i = 0; i < kOwnRows; ++i) {
-        scale_bits_[i] = static_cast<const Bits*>(matrix(i).scales.data)[scale_index_[i] + offset];
+      for (int i = 0; i < kCount; ++i) {
+        scale_bits_[i] = load_word(static_cast<const Bits*>(matrix(i).scales.data) +
+                                   index(scale_index_, first_->scales.col_stride, i));
       }
     };
     if (scale_type() == DType::fp32) {
@@ -71,20 +96,20 @@ class OwnScales {
       load_as(std::uint16_t{});
     }
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const unsigned index =
-          zero_index_[i] + block * static_cast<unsigned>(first_.zeros.col_stride);
-      if (kZeros) zero_bytes_[i] = matrix(i).zeros.data[index];
+    for (int i = 0; kZeros && i < kCount; ++i) {
+      zero_bytes_[i] =
+          load_word(matrix(i).zeros.data + index(zero_index_, first_->zeros.col_stride, i));
     }
   }
 
-  const core::Matrix& first_;
-  const core::Matrix& second_;
+  const core::Matrix* first_;
+  const core::Matrix* second_;
   int col_;
+  Lifts<F, kOwnRows> lifts_;
   unsigned scale_index_[kOwnRows];
-  std::uint32_t scale_bits_[kOwnRows];
+  std::uint32_t scale_bits_[kCount];
   unsigned zero_index_[kOwnRows] = {};
-  unsigned zero_bytes_[kOwnRows];
+  unsigned zero_bytes_[kCount] = {};
   unsigned zero_shifts_ = 0;  ///< A byte for each row.
 };
 

@@ -20,9 +20,10 @@
 
 namespace octomoe::cuda::sm90 {
 
-inline constexpr int kTileRows = 128;      ///< Sorted rows in a tile, at most.
-inline constexpr int kMaxNarrowRows = 64;  ///< More rows make a wide tile.
-inline constexpr int kHalfOutputs = 128;   ///< Weight rows in each half of a tile.
+inline constexpr int kTileRows = 128;       ///< Sorted rows in a tile, at most.
+inline constexpr int kMaxNarrowRows = 64;   ///< More rows make a wide tile.
+inline constexpr int kMaxDoubledRows = 32;  ///< A stage has room for two steps of so many.
+inline constexpr int kHalfOutputs = 128;    ///< Weight rows in each half of a tile.
 inline constexpr int kTileOutputs = 2 * kHalfOutputs;
 inline constexpr int kStepCols = core::kActivationBlock;  ///< At most.
 inline constexpr int kPanelBytes = 128;                   ///< Of each row.
@@ -125,7 +126,8 @@ struct Units {
 
 /// A weight matrix, as the GEMM kernel reads it.
 struct Operand {
-  CUtensorMap map;  ///< [experts, rows, cols].
+  CUtensorMap map;          ///< [experts, rows, cols].
+  CUtensorMap doubled_map;  ///< The same, for two steps at once.
   core::Matrix matrix;
   core::Divisor steps;
   /// The rows and columns of zeros that come before the matrix, so that tiles and steps start where
@@ -134,6 +136,7 @@ struct Operand {
   int lead_cols;
   bool channel_scales;  ///< One for each row; they apply after the whole sum.
   bool output_terms;    ///< Whether its outputs have scales or biases of their own.
+  bool evicts_early;    ///< Whether L2 may drop a line as soon as it has been read.
 };
 
 struct GemmParams : Params {

@@ -77,13 +77,18 @@ Operand make_operand(const core::Matrix& matrix, Arithmetic arithmetic, int expe
                      int lead_rows, int lead_cols) {
   const bool channel_scales =
       arithmetic.a8 && has_channel_scales(with_lead(matrix, lead_rows, lead_cols));
-  return {weight_map(matrix, arithmetic, experts, stream),
-          matrix,
-          core::ceil_div(matrix.cols + lead_cols, arithmetic.step_cols()),
-          lead_rows,
-          lead_cols,
-          channel_scales,
-          channel_scales || matrix.bias};
+  // Four-bit weights are used too slowly for more than the present line to stay in L2.
+  const bool slow = arithmetic.weight_bits() == 4;
+  return {
+      weight_map(matrix, arithmetic.weight_bytes(), experts, stream && !slow),
+      arithmetic.doubles_steps() ? weight_map(matrix, kPanelBytes, experts, false) : CUtensorMap{},
+      matrix,
+      core::ceil_div(matrix.cols + lead_cols, arithmetic.step_cols()),
+      lead_rows,
+      lead_cols,
+      channel_scales,
+      channel_scales || matrix.bias,
+      !slow || matrix.is_aligned(kPanelBytes)};
 }
 
 Units make_units(const Schedule& schedule, int terms) {

@@ -43,6 +43,9 @@ Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tunin
   // Once many experts have more than one row tile, the limit is no longer memory but the link
   // between L2's two halves, which weights cross twice as often if two blocks each load them.
   const bool fills_tiles = expert_rows >= kTileRows - 16;
+  // Four-bit weights are little traffic, and a paired block decodes them all even for a few rows.
+  const bool four_bits = core::facts_of(layer.down.format).bits == 4;
+  const bool pairs_pay = four_bits ? expert_rows >= 3 * kTileRows : fills_tiles;
   // A gathered wide stage takes a quarter longer than one by TMA, which outweighs a copy of x when
   // each row is loaded for many items.
   const bool copy_pays = fills_tiles && gate_up_items(layer) >= 8;
@@ -51,7 +54,7 @@ Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tunin
   const bool bands_pay = partials_matter(layer, slots, kMinItemSteps) &&
                          tile_bytes(layer, slots) <= kMaxBandBytes &&
                          layer.experts() == layer.subset.total && expert_rows <= kTileRows * 3 / 2;
-  return {.pair_blocks = tuning.pair_blocks.value_or(fills_tiles) && layer.max_sms != 1,
+  return {.pair_blocks = tuning.pair_blocks.value_or(pairs_pay) && layer.max_sms != 1,
           .sort_x = tuning.sort_x.value_or(copy_pays),
           .keep_in_l2 = tuning.keep_in_l2.value_or(tile_bytes(layer, slots) * down_tiles(layer) <=
                                                    kKeptBytes),

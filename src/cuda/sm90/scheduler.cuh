@@ -154,7 +154,7 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
   }
 }
 
-/// With a16 the math warps read their own scales, a step ahead, which hides only L2's latency.
+/// With a16 the math warps read their own scales, a stage ahead, which hides only L2's latency.
 /// This brings them there, unless they are scattered.
 __device__ __forceinline__ void prefetch_weight_scales(const GemmParams& params, const Item& item) {
   const bool paired = is_paired(params, item.phase);

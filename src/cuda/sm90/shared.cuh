@@ -84,6 +84,10 @@ struct alignas(1024) Stage {
   }
   /// Where a panel of activations starts. With two, the weights take only a third of the stage.
   __device__ static constexpr int panel(int index) { return (2 - index) * kPanelSize; }
+  /// The same with two steps, whose weights take two thirds.
+  __device__ static constexpr int doubled_panel(int index) {
+    return 2 * kPanelSize + index * kMaxDoubledRows * kPanelBytes;
+  }
 };
 
 struct Shared {
@@ -163,6 +167,13 @@ __device__ __forceinline__ int half_row(bool paired, int first_output, int half)
 /// matrix.
 __device__ __forceinline__ bool is_paired(const Params& params, Phase phase) {
   return phase == Phase::gate_up && params.layer.activation.gated;
+}
+
+/// Whether an item of that many rows has two steps in each stage, if its arithmetic allows. The
+/// blocks of a cluster must stay at the same stage.
+__device__ __forceinline__ bool may_double_steps(const GemmParams& params, int rows) {
+  return rows <= kMaxDoubledRows && params.schedule.cluster_blocks == 1 &&
+         !params.layer.batch_invariant;
 }
 
 /// Whether a phase's input is stored by sorted row, not by token.

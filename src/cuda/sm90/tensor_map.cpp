@@ -40,12 +40,11 @@ CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> siz
 
 }  // namespace
 
-CUtensorMap weight_map(const core::Matrix& matrix, Arithmetic arithmetic, int experts,
-                       bool stream) {
+CUtensorMap weight_map(const core::Matrix& matrix, int box_bytes, int experts, bool stream) {
+  const int row_bytes = matrix.cols * core::facts_of(matrix.format).bits / 8;
   return tensor_map(
-      matrix.data, {matrix.cols * arithmetic.weight_bits() / 8, matrix.rows, experts},
-      {matrix.row_stride_bytes, matrix.expert_stride_bytes}, arithmetic.weight_bytes(),
-      kHalfOutputs,
+      matrix.data, {row_bytes, matrix.rows, experts},
+      {matrix.row_stride_bytes, matrix.expert_stride_bytes}, box_bytes, kHalfOutputs,
       stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 

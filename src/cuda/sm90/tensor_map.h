@@ -5,9 +5,9 @@
 
 namespace octomoe::cuda::sm90 {
 
-/// A box is one step of half a tile's weight rows. Weights that `stream` from memory, once, come 1
-/// to 4% faster when L2 fetches two steps at a time.
-CUtensorMap weight_map(const core::Matrix& matrix, Arithmetic arithmetic, int experts, bool stream);
+/// A box is `box_bytes` of half a tile's weight rows. Weights that `stream` from memory, once, come
+/// 1 to 4% faster when L2 fetches two lines at a time.
+CUtensorMap weight_map(const core::Matrix& matrix, int box_bytes, int experts, bool stream);
 
 /// A box is one panel of half a tile's rows.
 CUtensorMap row_map(const Activations& rows, int count);
