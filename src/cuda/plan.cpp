@@ -36,9 +36,17 @@ bool may_decode(const core::Layer& layer) {
 
 /// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline. They
 /// start sooner, but every block groups all the slots, and an expert is read again for every eight
-/// rows, which skewed routing makes likely once the mean is over two.
+/// rows, which skewed routing makes likely once the mean is over two. With up to 16 tokens that is
+/// at most once more, for a few experts.
 bool decode_is_as_fast(const core::Layer& layer, int tokens, int top_k) {
-  return std::int64_t{tokens} * top_k <= 2 * std::min<std::int64_t>(128, layer.subset.total);
+  const std::int64_t slots = std::int64_t{tokens} * top_k;
+  // They expand MXFP4 more slowly, which on an H100 outweighs their start from about here.
+  constexpr double kMostMxfp4Weights = 6e8;
+  const double weights = 3.0 * static_cast<double>(slots) * layer.hidden() * layer.intermediate() *
+                         layer.experts() / static_cast<double>(layer.subset.total);
+  if (layer.down.format == Format::mxfp4 && weights > kMostMxfp4Weights) return false;
+  const int mean = tokens <= 16 ? 4 : 2;
+  return slots <= std::min<std::int64_t>(256, mean * layer.subset.total);
 }
 
 /// Equal chunks, so that the last is not a sliver that reads all the weights for a few tokens.

@@ -18,6 +18,8 @@ ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
     ("precision", "tokens", "description", "expected"),
     [
         ("auto", 1, {}, ("decode_mma", "a16")),
+        ("auto", 16, {"experts": 8}, ("decode_mma", "a16")),
+        ("auto", 17, {"experts": 8}, ("sm90_wgmma", "a8")),
         ("auto", 4096, {}, ("sm90_wgmma", "a8")),
         ("a8", 1, {}, ("sm90_wgmma", "a8")),
         ("a16", 4096, {}, ("sm90_wgmma", "a16")),
@@ -143,6 +145,17 @@ def test_every_format_with_every_choice_made(cuda, name, precision):
     )
     case.experts = case.experts._with_tuning(Entry(1, 2, False, True, True, True, True))
     assert_right(case)
+
+
+@pytest.mark.parametrize("pair_blocks", [False, True])
+@pytest.mark.parametrize("tokens", [12, 48])
+@pytest.mark.parametrize("name", ["int4", "int4_packed_zeros", "mxfp4"])
+def test_few_rows_of_four_bit_weights(cuda, name, tokens, pair_blocks):
+    """Unless blocks are paired, a stage has two steps. A tile of down is then a single stage."""
+    case = make_case(
+        Backend(cuda, "a16"), tokens=tokens, hidden=3360, intermediate=256, **FAST_FORMATS[name]
+    )
+    assert_combining_early_changes_no_bit(case, pair_blocks)
 
 
 def test_an_unknown_isa(cuda, monkeypatch):
