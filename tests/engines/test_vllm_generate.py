@@ -1,6 +1,5 @@
 """vLLM generating from small models, whose experts all run on octomoe."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -12,12 +11,9 @@ import torch
 import octomoe as om
 import vllm_generate
 from models import edit_config, edit_tensors, make_model
-from vllm_setup import DEVICE
+from vllm_setup import DEVICE, needs_its_kernels
 
-pytestmark = pytest.mark.skipif(
-    DEVICE == "cpu" and not importlib.util.find_spec("vllm._C_AVX2"),
-    reason="there is no GPU, and this is not vLLM's CPU build",
-)
+pytestmark = needs_its_kernels
 
 
 def checkpoint(folder, family, fp8=False, **changes):

@@ -217,6 +217,7 @@ def test_a_layer_that_is_left_says_why_and_keeps_its_own_method(log):
     assert type(layer.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
 
 
+@vllm_setup.needs_its_kernels
 def test_our_error_is_within_5_percent_of_its_own_kernels(config, manager):
     experts = random_experts("bf16")
     x, logits = torch.randn(100, 256).bfloat16(), torch.randn(100, 4)
