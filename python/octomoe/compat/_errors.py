@@ -2,9 +2,10 @@
 
 import enum
 import functools
+import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar, get_args
 
 from torch import Tensor
 
@@ -40,16 +41,31 @@ ENGINE_NAMES = {
 _SUBJECT = re.compile(r"^\w+: ([\w.]+)")
 
 
+def _never_taken(annotation: object) -> tuple[type, ...]:
+    """In lists this long, an argument one place off lands in a flag, which would just be true."""
+    if annotation is bool:
+        return (Tensor, str)
+    kinds = get_args(annotation) or (annotation,)
+    return () if {Tensor, Any, object} & set(kinds) else (Tensor,)
+
+
 def reworded(names: Mapping[str, str]) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Has a function's errors begin with its own name, and its name for the argument."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        parameters = inspect.signature(function).parameters
+        never = {name: _never_taken(each.annotation) for name, each in parameters.items()}
+
         def subject(match: re.Match[str]) -> str:
             return f"{function.__name__}: {names.get(match[1], match[1])}"
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             try:
+                for name, value in (*zip(never, args, strict=False), *kwargs.items()):
+                    if name in never and isinstance(value, never[name]):
+                        kind = inspect.formatannotation(parameters[name].annotation)
+                        raise arguments.wrong_type(CALL, name, value, f"of type {kind}")
                 return function(*args, **kwargs)
             except (TypeError, ValueError) as error:
                 error.args = (_SUBJECT.sub(subject, str(error)),)

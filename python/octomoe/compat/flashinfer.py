@@ -182,7 +182,7 @@ def trtllm_fp8_block_scale_moe(
     if shared:
         require("local_num_experts", local_num_experts, num_experts, "shared experts are fused")
     held = arguments.integer(CALL, "local_num_experts", local_num_experts) + shared
-    last = max(0, num_experts - local_num_experts)
+    last = max(0, arguments.integer(CALL, "num_experts", num_experts) - local_num_experts)
     if not 0 <= arguments.integer(CALL, "local_expert_offset", local_expert_offset) <= last:
         refuse("local_expert_offset", local_expert_offset, f"from 0 to {last}")
     if isinstance(gemm2_weights, Tensor) and gemm2_weights.dim() == 3:

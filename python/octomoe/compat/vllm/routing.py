@@ -106,6 +106,8 @@ def moe_align_block_size(
         index or -1 if it was left out, `[slots, 1]`.
     """
     ids = arguments.tensor(CALL, "topk_ids", topk_ids)
+    if ids.dtype not in (torch.int32, torch.int64):
+        refuse("topk_ids.dtype", ids.dtype, "torch.int32 or torch.int64")
     if expert_map is not None:
         shaped("expert_map", expert_map, "num_experts", num_experts)
         if ignore_invalid_experts:
