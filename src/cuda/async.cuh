@@ -22,6 +22,11 @@ struct Barrier {
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  /// Every lane counts. One arriving for all is no faster, and racecheck cannot follow that.
+  __device__ __forceinline__ void arrive_as_warp() {
+    __syncwarp();
+    arrive();
+  }
   __device__ __forceinline__ void arrive_expecting(int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),

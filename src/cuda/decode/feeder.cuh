@@ -70,8 +70,7 @@ class Feeder {
  private:
   __device__ __forceinline__ void fetch_weights(const Cursor<Decoder>& cursor, int col) const {
     loader_.fetch(col, cursor.stage());
-    __syncwarp();
-    if (elect_one()) cursor.barriers().full.arrive();  // For the loader's ordinary stores.
+    cursor.barriers().full.arrive_as_warp();  // For the loader's ordinary stores.
   }
 
   /// Lane `column` passes that column's row.

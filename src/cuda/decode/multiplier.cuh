@@ -57,8 +57,7 @@ class Multiplier {
       add_step<Codes>(sums, typename Decoder::Step(factors, stage, 0), {stage.rows, row, 0});
       const typename Decoder::Step weights(factors, stage, 1);
       const Bf16Step rows(stage.rows, row, 1);
-      __syncwarp();
-      if (elect_one()) cursor_.barriers().empty.arrive();
+      cursor_.barriers().empty.arrive_as_warp();
       if (Codes::kBits != 4 || col + kStepCols < stream_.cols) add_step<Codes>(sums, weights, rows);
       cursor_.advance();
       col += stream_.team_cols();

@@ -67,8 +67,8 @@ struct Rings {
 
   __device__ __forceinline__ void init(const Stream& stream) const {
     if (threadIdx.x >= kWarps * stream.depth) return;
-    barriers[threadIdx.x].full.init(1 + kWarp);
-    barriers[threadIdx.x].empty.init(1);
+    barriers[threadIdx.x].full.init(2 * kWarp);
+    barriers[threadIdx.x].empty.init(kWarp);
   }
 };
 

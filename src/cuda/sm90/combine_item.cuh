@@ -125,8 +125,7 @@ __device__ __forceinline__ void combine_item(const GemmParams& params, Shared& s
       combine_unit(params, item, step * units.per_stage + i, pieces + i * units.terms * kWarp,
                    live_rows);
     }
-    __syncwarp();
-    if (elect_one()) shared.stage_empty[stages.index()].arrive();
+    shared.stage_empty[stages.index()].arrive_as_warp();
   }
 }
 

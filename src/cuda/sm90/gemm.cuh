@@ -103,8 +103,7 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared&
     } else if (rows > 0) {
       multiply_few<Tiles, 16>(params, shared, item, warp, stages);
     }
-    __syncwarp();
-    if (lane_index() == 0) shared.item_done[items.index()].arrive();
+    shared.item_done[items.index()].arrive_as_warp();
     if (phase == Phase::stop) return;
   }
 }

@@ -111,12 +111,12 @@ struct Shared {
   __device__ void init_barriers() {
     for (int i = 0; i < kStages; ++i) {
       stage_full[i].init(kLoaderThreads + 2);
-      stage_empty[i].init(kMathWarps);
+      stage_empty[i].init(kMathWarps * kWarp);
       peer_empty[i].init(1);
     }
     for (int i = 0; i < kItems; ++i) {
       item_ready[i].init(kWarp);
-      item_done[i].init(kMathWarps);
+      item_done[i].init(kMathWarps * kWarp);
       item_free[i].init(1);
     }
     for (int i = 0; i < kTickets; ++i) {
@@ -147,10 +147,7 @@ struct Step {
   const float* weight_scales;  ///< With a8.
   Barrier& empty;
 
-  __device__ __forceinline__ void release() const {
-    __syncwarp();
-    if (elect_one()) empty.arrive();
-  }
+  __device__ __forceinline__ void release() const { empty.arrive_as_warp(); }
 };
 
 __device__ __forceinline__ const Operand& half_operand(const GemmParams& params, Phase phase,
