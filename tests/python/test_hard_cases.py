@@ -328,7 +328,7 @@ def test_23_calls_overlap_on_their_own_streams(cuda, tokens):
 
 
 @FEW_AND_MANY
-def test_24_new_weights_in_the_same_place(backend, tokens):
+def test_24_new_weights_reach_a_call_or_a_graph(backend, tokens):
     """vllm#40390. On a GPU the call is a graph's replay."""
     case, other = (small(backend, tokens=tokens, bias=True) for _ in range(2))
     result = case.run()
