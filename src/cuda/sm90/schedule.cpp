@@ -45,7 +45,7 @@ Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tunin
   const bool fills_tiles = expert_rows >= kTileRows - 16;
   // Four-bit weights are little traffic, and a paired block decodes them all even for a few rows.
   const bool four_bits = core::facts_of(layer.down.format).bits == 4;
-  const bool pairs_pay = four_bits ? expert_rows >= 3 * kTileRows : fills_tiles;
+  const bool pairs_pay = four_bits ? expert_rows / kTileRows >= 3 : fills_tiles;
   // A gathered wide stage takes a quarter longer than one by TMA, which outweighs a copy of x when
   // each row is loaded for many items.
   const bool copy_pays = fills_tiles && gate_up_items(layer) >= 8;
