@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from octomoe import _arguments as arguments
+from octomoe._subset import looked_up
 from octomoe.compat import _calls
 from octomoe.compat._description import Rule
 from octomoe.compat._errors import CALL, look_up, refuse, require, reworded, shaped
@@ -83,11 +84,6 @@ def grouped_topk(
     return weights.masked_fill(padding, 0), ids.masked_fill(padding, -1)
 
 
-def _mapped(ids: Tensor, expert_map: Tensor) -> Tensor:
-    inside = ids.clamp(0, len(expert_map) - 1)
-    return expert_map[inside].int().where(ids == inside, -1)
-
-
 @reworded({"ids": "topk_ids", "align": "block_size"})
 def moe_align_block_size(
     topk_ids: Tensor,
@@ -109,9 +105,9 @@ def moe_align_block_size(
     if ids.dtype not in (torch.int32, torch.int64):
         refuse("topk_ids.dtype", ids.dtype, "torch.int32 or torch.int64")
     if expert_map is not None:
-        shaped("expert_map", expert_map, "num_experts", num_experts)
+        expert_map = shaped("expert_map", expert_map, "num_experts", num_experts).int()
         if ignore_invalid_experts:
-            ids = _mapped(ids, expert_map)
+            ids = looked_up(expert_map, ids)
         else:
             reason = "with expert_map it needs ignore_invalid_experts"
             require("return_scatter_idx", return_scatter_idx, False, reason)
@@ -128,7 +124,7 @@ def moe_align_block_size(
     experts = torch.searchsorted(order.starts, firsts, right=True, out_int32=True) - 1
     experts = experts.where(firsts < padded, -1)
     if expert_map is not None and not ignore_invalid_experts:
-        experts = _mapped(experts, expert_map)
+        experts = looked_up(expert_map, experts)
     if not return_scatter_idx:
         return slots, experts, padded
     own = torch.arange(filler, dtype=torch.int32, device=ids.device)
