@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from flashinfer_solution.solution import run
+from octomoe.bench.measure import relative_error
 from octomoe.bench.timing import microseconds_per_call
 
 SEQUENCE_LENGTHS = (1, 7, 14, 15, 16, 32, *range(52, 60), 62, 80, 901, 11948, 14107)
@@ -96,10 +97,6 @@ def matched(result: Tensor, expected: Tensor, tolerance: Tolerance) -> float:
     error, size = (result.float() - expected.float()).abs(), expected.float().abs() + 1e-8
     passes = (error <= tolerance.absolute) | (error <= tolerance.relative * size)
     return float(passes.float().mean()) if result.isfinite().all() else 0.0
-
-
-def relative_error(result: Tensor, expected: Tensor) -> float:
-    return float((result.double() - expected.double()).norm() / expected.double().norm())
 
 
 def main() -> None:

@@ -71,6 +71,7 @@ def test_the_benchmark_builds_and_passes_the_solution(tmp_path, monkeypatch):
     expected = references._trtllm_fp8_block_scale_moe_ds_routing_reference(
         *inputs, 8, 8, 4, 96, 2.5
     )
+    assert expected.any()
     assert check.relative_error(check.reference(*inputs, 96, 2.5), expected) < 1e-3
     result = runnable(*inputs, 96, 2.5)
     contest = flashinfer_bench.BenchmarkConfig(atol=1.0, rtol=0.3, required_matched_ratio=0.9)

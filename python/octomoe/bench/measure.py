@@ -43,6 +43,7 @@ def random_batches(
 
 
 def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    expected = expected.cpu().double()
     difference = result.cpu().double() - expected
     return float(difference.norm() / expected.norm().clamp(min=torch.finfo(expected.dtype).tiny))
 
