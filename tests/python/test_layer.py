@@ -1,5 +1,7 @@
 """Every back end, and the reference, against the independent model."""
 
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -30,7 +32,28 @@ def test_variant(backend, name, tokens):
 @pytest.mark.parametrize("busiest", [1153, 2305])
 def test_every_row_count_of_an_expert(backend, busiest):
     counts = torch.tensor(
-        [*range(10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 127, 128, 129, busiest]
+        [
+            *range(10),
+            15,
+            16,
+            17,
+            31,
+            32,
+            33,
+            40,
+            41,
+            56,
+            57,
+            63,
+            64,
+            65,
+            96,
+            97,
+            127,
+            128,
+            129,
+            busiest,
+        ]
     )
     ids = torch.repeat_interleave(counts)
     case = make_case(backend, tokens=len(ids), experts=len(counts), top_k=1)
@@ -38,21 +61,39 @@ def test_every_row_count_of_an_expert(backend, busiest):
     assert_right(case)
 
 
-@pytest.mark.parametrize(
-    "description",
-    [
-        {"format": "bf16"},
-        {"format": "mxfp4"},
-        {"format": "int4", "scales": (1, 32)},
-        {"format": "int4", "scales": (1, 64), "zero": "each"},
-    ],
-    ids=["bf16", "mxfp4", "int4", "int4_with_zeros"],
-)
-def test_each_small_row_count_in_other_formats(backend, description):
-    ids = torch.repeat_interleave(torch.arange(14))
+STORED = {
+    "bf16": {"format": "bf16"},
+    "fp8": {},
+    "int8": {"format": "int8", "scales": "channel"},
+    "uint8_with_zeros": {"format": "uint8", "scales": (1, 128), "zero": "each"},
+    "mxfp4": {"format": "mxfp4"},
+    "int4": {"format": "int4", "scales": (1, 32)},
+    "int4_with_zeros": {"format": "int4", "scales": (1, 64), "zero": "each"},
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_each_small_row_count_in_each_format(backend, name):
+    ids = torch.repeat_interleave(torch.arange(26))
     sizes = {"hidden": 416, "intermediate": 166}
-    case = make_case(backend, tokens=len(ids), experts=14, top_k=1, **sizes, **description)
+    case = make_case(backend, tokens=len(ids), experts=26, top_k=1, **sizes, **STORED[name])
     case.ids = ids[:, None].to(backend.device)
+    assert_right(case)
+
+
+@pytest.mark.parametrize("layout", ["gate_up", "interleaved"])
+@pytest.mark.parametrize("scales", [(1, 32), (1, 128), (8, 128), "channel"], ids=str)
+@pytest.mark.parametrize(("format", "codes"), [("int4", 16), ("uint8", 256)])
+def test_zero_points_may_be_any_code(backend, format, codes, scales, layout):
+    case = make_case(backend, hidden=672, format=format, scales=scales, layout=layout)
+
+    def with_zeros(weight):
+        zero = torch.randint_like(weight.scale, codes, dtype=torch.uint8)
+        return dataclasses.replace(weight, zero=zero)
+
+    case.change_experts(
+        gate_up=with_zeros(case.experts.gate_up), down=with_zeros(case.experts.down)
+    )
     assert_right(case)
 
 

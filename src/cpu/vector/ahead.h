@@ -40,7 +40,7 @@ class Ahead {
   std::intptr_t left_;
 };
 
-/// The memory of columns [begin, end) of two strips, with their scales first.
+/// The memory of columns [begin, end) of two strips, with their scales and zero points first.
 class Runs {
  public:
   OCTOMOE_INLINE Runs(const Tile& tile, int first_strip, int begin, int end) {
@@ -57,7 +57,7 @@ class Runs {
     runs_[count_] = {};
   }
 
-  /// Only a strip's scales.
+  /// Only a strip's scales and zero points.
   OCTOMOE_INLINE explicit Runs(const Strip& strip) {
     add_scales(strip);
     runs_[count_] = {};
@@ -84,31 +84,42 @@ class Runs {
   OCTOMOE_INLINE void add_scales(const Strip& strip) {
     const core::Scales& scales = strip.matrix->scales;
     if (scales.data == nullptr) return;
+    const core::Zeros& zeros = strip.matrix->zeros;
     const std::int64_t size = core::size_bytes(scales.dtype);
-    const int blocks = scales.col_stride == 1 ? scales.col_block(strip.matrix->cols - 1) + 1 : 1;
+    const int blocks = scales.col_block(strip.matrix->cols - 1) + 1;
+    const int rows = scales.is_per_row() ? strip.rows : 1;
     add_rows(static_cast<const char*>(scales.data) +
                  scales.row_index(strip.expert, strip.first_row) * size,
-             blocks * size, scales.block_rows == 1 ? strip.rows : 1,
+             (scales.col_stride == 1 ? blocks : 1) * size, rows,
              scales.row_step * scales.row_stride * size);
+    if (zeros.data == nullptr) return;
+    add_rows(&strip.matrix->zero_byte(strip.expert, strip.first_row, 0),
+             zeros.col_stride == 1 ? blocks : 1,
+             zeros.packed ? core::ceil_div(rows * scales.row_step, 2) : rows,
+             (zeros.packed ? 1 : scales.row_step) * zeros.row_stride);
   }
 
-  Run runs_[2 * kBlockRows + 1];
+  Run runs_[3 * kBlockRows + 1];
   int count_ = 0;
   int lines_ = 0;
 };
 
-/// Calls visit(strip, next) for a tile's strips. The thread's very last is its own next.
+/// The strip to prefetch beside strip `index` of a tile. The thread's very last is its own next.
+OCTOMOE_INLINE Strip strip_after(const Tile& tile, int index, Upcoming& upcoming) {
+  const Strip next = index + 1 < tile.strips() ? tile.strip(index + 1) : upcoming.tile().strip(0);
+  return next.rows > 0 ? next : tile.strip(index);
+}
+
+/// Calls visit(strip, next) for a tile's strips.
 template <class Visit>
 OCTOMOE_INLINE void for_each_strip(const Tile& tile, Upcoming& upcoming, Visit visit) {
   for (int index = 0; index < tile.strips(); ++index) {
-    const Strip strip = tile.strip(index);
-    const Strip next = index + 1 < tile.strips() ? tile.strip(index + 1) : upcoming.tile().strip(0);
-    visit(strip, next.rows > 0 ? next : strip);
+    visit(tile.strip(index), strip_after(tile, index, upcoming));
   }
 }
 
 /// For a strip that is read kRows rows at a time: prefetches as many, some way further on.
-template <int kRows>
+template <int kRows, int kLeadBytes = 4096>
 class RowsAhead {
  public:
   OCTOMOE_INLINE RowsAhead(const Strip& strip, const Strip& next, int row_bytes)
@@ -134,8 +145,6 @@ class RowsAhead {
   }
 
  private:
-  static constexpr int kLeadBytes = 4096;
-
   int rows_;
   int lead_;
   std::int64_t stride_;

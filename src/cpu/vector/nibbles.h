@@ -13,6 +13,7 @@
 #include "cpu/engine.h"
 #include "cpu/vector/ahead.h"
 #include "cpu/vector/floats.h"
+#include "cpu/vector/strip_scales.h"
 
 namespace octomoe::cpu {
 
@@ -36,12 +37,12 @@ class NibbleStream {
     for (int input = 0; input < count; ++input) {
       arrange(inputs[input], cols, x + input * kStepCols, count * kStepCols);
     }
-    Operands operands = {x, x + count * padded, x + count * padded + padded / 2, 0, scratch.sums};
+    Operands operands = {x, StripScales<Isa>(x + count * padded), x + count * padded + padded / 2,
+                         scratch.sums};
     for_each_strip(tile, upcoming, [&](const Strip& strip, const Strip& next) {
       const Runs next_scales(next);
       next_scales.start().fetch(next_scales.lines());
-      operands.blocks = strip.matrix->scales.col_block(cols - 1) + 1;
-      read_scales(strip, operands);
+      operands.scales.read(strip);
       if (strip.matrix->format == Format::mxfp4) {
         stream<Kind::e2m1, Isa::kStreamInputs>(strip, next, operands, count);
       } else if (strip.matrix->zeros.data == nullptr) {
@@ -68,9 +69,8 @@ class NibbleStream {
 
   struct Operands {
     const float* x;  ///< [step][input][column of a lane][lane].
-    float* scales;   ///< [row of the strip][block].
-    float* zeros;    ///< The same, with the zero point in each byte.
-    int blocks;
+    StripScales<Isa> scales;
+    float* zeros;  ///< Laid out as the scales, with the zero point in each byte.
     float* sums;
   };
 
@@ -93,25 +93,12 @@ class NibbleStream {
     }
   }
 
-  static void read_scales(const Strip& strip, const Operands& operands) {
-    const core::Scales& scales = strip.matrix->scales;
-    const bool dense = scales.block_rows == 1 && scales.col_stride == 1 &&
-                       scales.row_step * scales.row_stride == operands.blocks;
-    const int rows_at_once = dense ? strip.rows : 1;
-    for (int row = 0; row < strip.rows; row += rows_at_once) {
-      const std::int64_t first = scales.row_index(strip.expert, strip.first_row + row);
-      F::read(static_cast<const char*>(scales.data) + first * core::size_bytes(scales.dtype),
-              scales.dtype, scales.col_stride, rows_at_once * operands.blocks,
-              operands.scales + row * operands.blocks);
-    }
-  }
-
   static void read_zeros(const Strip& strip, const Operands& operands) {
     const core::Matrix& matrix = *strip.matrix;
-    const int blocks = operands.blocks;
+    const int blocks = StripScales<Isa>::blocks_of(matrix);
     const std::int64_t stride = matrix.zeros.col_stride;
     const unsigned mask = matrix.zero_mask();
-    for (int row = 0; row < strip.rows; ++row) {
+    for (int row = 0; row < operands.scales.rows; ++row) {
       const std::uint8_t* bytes = &matrix.zero_byte(strip.expert, strip.first_row + row, 0);
       const unsigned shift = matrix.zero_shift(strip.first_row + row);
       float* zeros = operands.zeros + row * blocks;
@@ -145,7 +132,7 @@ class NibbleStream {
     for (int r = 0; r < kRows; ++r) {
       const int row = least(first + r, strip.rows - 1);
       codes[r] = strip.row(row);
-      scale_index[r] = row * operands.blocks;
+      scale_index[r] = row * operands.scales.row_step;
     }
 
     Vector totals[kInputs][4] = {};
@@ -167,7 +154,7 @@ class NibbleStream {
       dot<kRows, kInputs>(
           values, operands.x + col * kInputs,
           [&](int r, const Vector(&partial)[kInputs]) __attribute__((always_inline)) {
-            const Vector scale = spread(operands.scales + scale_index[r], blocks);
+            const Vector scale = spread(operands.scales.values + scale_index[r], blocks);
 #pragma GCC unroll 8
             for (int i = 0; i < kInputs; ++i)
               totals[i][r] = Isa::multiply_add(partial[i], scale, totals[i][r]);

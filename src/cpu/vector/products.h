@@ -3,8 +3,9 @@
 // With few inputs, each sum is a dot product along a row. With more, each lane has an input and
 // weights are broadcast, so that nothing is summed across lanes and the bits of a sum do not depend
 // on the other inputs. Beside what panels.h needs, the Math has
-//   dot(a, b, c)      c plus the products of each lane's words
-//   kStepCols         the columns of a vector
+//   dot(a, b, c)        c plus the products of each lane's words
+//   dot_half(a, b, c)   the same for the first half of the lanes, if that takes less time
+//   kStepCols           the columns of a vector
 #pragma once
 
 #include <cstring>
@@ -22,6 +23,7 @@ class Products {
 
   /// Three quarters of the registers hold sums.
   static constexpr int kMostSums = kLanes == 16 ? 24 : 12;
+  static constexpr bool kHasHalf = requires { Math::dot_half; };
 
  public:
   static void multiply(const Product& product, Ahead& ahead) {
@@ -31,8 +33,9 @@ class Products {
     for (int first = 0; first < count;) {
       const int bundles = core::ceil_div(count - first, kLanes);
       const int taken = bundles == 4 ? 2 : least(bundles, 3);
-      (taken == 3   ? across_lanes<3>
-       : taken == 2 ? across_lanes<2>
+      const bool half = kHasHalf && count - first <= taken * kLanes - kLanes / 2;
+      (taken == 3   ? (half ? across_lanes<3, kHasHalf> : across_lanes<3>)
+       : taken == 2 ? (half ? across_lanes<2, kHasHalf> : across_lanes<2>)
                     : across_lanes<1>)(product, first, lines, ahead);
       first += taken * kLanes;
     }
@@ -97,7 +100,15 @@ class Products {
     place = ahead;
   }
 
-  template <int kBundles>
+  static OCTOMOE_INLINE Vector dot([[maybe_unused]] bool half, Vector a, Vector b, Vector c) {
+    if constexpr (kHasHalf) {
+      if (half) return Math::dot_half(a, b, c);
+    }
+    return Math::dot(a, b, c);
+  }
+
+  /// With kHalf, the last bundle is at most half full.
+  template <int kBundles, bool kHalf = false>
   static void across_lanes(const Product& product, int first, int lines, Ahead& place) {
     constexpr int kRows = kMostSums / 3 * (kBundles == 1 ? 2 : 1);
     const int words = words_of(product);
@@ -130,8 +141,8 @@ class Products {
           }
           for_each<kBundles, kRows>([&](int b, int r) __attribute__((always_inline)) {
             const auto weight = static_cast<std::int32_t>(weights[r * kPanelStride + word]);
-            partial[b][r] =
-                Math::dot(values[b], F::of_bits(typename Isa::Words{} + weight), partial[b][r]);
+            partial[b][r] = dot(kHalf && b + 1 == kBundles, values[b],
+                                F::of_bits(typename Isa::Words{} + weight), partial[b][r]);
           });
         }
       }
