@@ -57,24 +57,31 @@ bool may_use_tiles() {
 #endif
 }
 
+/// BF16 would drop some of these weights' bits.
+bool needs_fp32(Format format) { return format == Format::fp32 || format == Format::fp16; }
+
 }  // namespace
 
 const Engine& Level::engine_for(Format format, Precision precision) const {
-  if (format == Format::fp32) return *fp32;
+  if (needs_fp32(format)) return *fp32;
   return format == Format::int8 && precision == Precision::a8 && int8 != nullptr ? *int8 : *fastest;
 }
 
 const Engine& Level::engine_for(const core::Layer& layer, bool few_rows) const {
   const std::array matrices = {&layer.gate, &layer.up, &layer.down};
-  const auto is_fp32 = [](const core::Matrix* matrix) { return matrix->format == Format::fp32; };
   const auto sums_in_integers = [](const core::Matrix* matrix) {
     return matrix->scales.constant_over_cols(core::kActivationBlock);
   };
-  if (std::ranges::any_of(matrices, is_fp32)) return *fp32;
-  // With about a row for each expert, decoding in registers beats AMX's panels by up to 1.7 times.
-  // FP8 and BF16 keep up with memory either way.
-  const bool streams = few_rows && !layer.has_only(Format::fp8) && !layer.has_only(Format::bf16);
-  if (streams && has_tiles()) return *fp32;
+  const auto has_fine_scales = [](const core::Matrix* matrix) {
+    return !matrix->scales.constant_over_cols(core::facts_of(matrix->format).bits == 4 ? 32 : 128);
+  };
+  if (std::ranges::any_of(matrices, needs_fp32, &core::Matrix::format)) return *fp32;
+  // With about a row for each expert, decoding FP32 in registers is up to 2.4 times as fast as BF16
+  // panels. AMX's keep up with memory for FP8 and BF16. AMD's kernel has a stream of its own, but
+  // not for fine scales.
+  const bool streams = has_tiles() ? !layer.has_only(Format::fp8) && !layer.has_only(Format::bf16)
+                                   : std::ranges::any_of(matrices, has_fine_scales);
+  if (few_rows && streams) return *fp32;
   if (!std::ranges::all_of(matrices, sums_in_integers) || layer.h_lead() != 0) return *fastest;
   return engine_for(layer.down.format, layer.precision);
 }

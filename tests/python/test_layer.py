@@ -107,6 +107,32 @@ def test_amx_leaves_the_fewest_rows_of_some_formats_to_vectors(format):
     assert_right(case)
 
 
+@pytest.mark.parametrize(
+    ("format", "group", "kernel"),
+    [
+        ("fp8", 128, "cpu_avx512_bf16"),
+        ("fp8", 32, "cpu_avx512"),
+        ("int4", 32, "cpu_avx512_bf16"),
+        ("int4", 16, "cpu_avx512"),
+    ],
+)
+def test_amd_leaves_the_fewest_rows_with_fine_scales_to_fp32(format, group, kernel):
+    case = make_case(Backend("cpu", "a16"), tokens=2, format=format, scales=(1, group))
+    if case.experts.explain(3, 2).kernel != "cpu_avx512_bf16":
+        pytest.skip("this CPU has no fast BF16 dot product")
+    assert case.experts.explain(2, 2).kernel == kernel
+    assert_right(case)
+
+
+@pytest.mark.parametrize("tokens", [3, 90])
+def test_a_cpu_keeps_every_bit_of_fp16(backend, tokens):
+    """Only the output is rounded, by at most 2^-11. Products in BF16 would be off by 0.4%."""
+    if backend.device != "cpu":
+        pytest.skip("a GPU multiplies FP16 as BF16")
+    case = make_case(backend, tokens=tokens, format="fp16", dtype=torch.float16)
+    assert row_errors(case.run(), case.reference()).max() < 2**-11
+
+
 def test_the_most_experts_and_the_largest_top_k(backend):
     case = make_case(backend, tokens=3, experts=4096, top_k=64, hidden=32, intermediate=16)
     case.ids[0, 0] = 4095
