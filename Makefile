@@ -35,8 +35,10 @@ test-slow: .venv/ready
 $(ENGINES:%=test-%): test-%:
 ifndef ENGINE_PYTHON
 	$(PYTHON) -m venv build/$*/venv
-	build/$*/venv/bin/pip install --quiet -Cbuild-dir=build/$*/octomoe \
-		-Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA) . pytest $(PACKAGES_$*)
+	build/$*/venv/bin/pip install --quiet --no-deps $(PACKAGES_$*)
+	build/$*/venv/bin/python tests/engines/requirements.py $(PACKAGES_$*) >build/$*/requirements.txt
+	build/$*/venv/bin/pip install --quiet --no-warn-conflicts -Cbuild-dir=build/$*/octomoe \
+		-Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA) . pytest -r build/$*/requirements.txt
 endif
 	$(or $(ENGINE_PYTHON),build/$*/venv/bin/python) -m pytest tests/engines/test_$**.py
 
