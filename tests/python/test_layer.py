@@ -97,6 +97,13 @@ def test_zero_points_may_be_any_code(backend, format, codes, scales, layout):
     assert_right(case)
 
 
+# A CPU thread's scratch is full at about these sizes, with its inputs, scales and zero points.
+@pytest.mark.parametrize(("tokens", "hidden"), [(20, 7296), (20, 7424), (17, 8576), (5, 23296)])
+def test_long_rows_with_a_zero_point_for_each_group(backend, tokens, hidden):
+    sizes = {"tokens": tokens, "hidden": hidden, "intermediate": 32, "experts": 1, "top_k": 1}
+    assert_right(make_case(backend, format="int4", scales=(1, 32), zero="each", **sizes))
+
+
 @pytest.mark.parametrize("format", ["fp8", "int4"])
 def test_amx_leaves_the_fewest_rows_of_some_formats_to_vectors(format):
     if _native.cpu_isa() != "amx":

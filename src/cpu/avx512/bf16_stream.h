@@ -4,7 +4,7 @@
 // A step is 128 columns of a row, which decode to four vectors in whatever order is cheapest. The
 // inputs are rearranged to match, once for a tile. Scales multiply each step's FP32 sums, and zero
 // points are taken off afterwards. Passes of a few inputs each go over the same four rows, and
-// share the prefetching of the next four.
+// share the prefetching of later ones.
 #pragma once
 
 #include <immintrin.h>
@@ -29,10 +29,12 @@ class Bf16Stream {
     const int bits = core::facts_of(matrix.format).bits;
     const bool in_groups =
         bits == 4 && scales.constant_over_cols(kPartCols) && kStepCols % scales.block_cols == 0;
+    // The scratch holds the inputs, a strip's scales, and each input's sum of each block.
+    const int words = (count + 1) * words_of(matrix) + count * StripScales<Isa>::blocks_of(matrix);
     return (bits <= 8 || matrix.format == Format::bf16) &&
            (in_groups || scales.constant_over_cols(kStepCols)) &&
            (tile.partner == nullptr || tile.partner->is_scaled_like(matrix)) &&
-           (count + 2) * words_of(matrix) <= kArrangedWords;
+           words <= kArrangedWords;
   }
 
   static void multiply(const Tile& tile, const Word* const* inputs, int count, Upcoming& upcoming,
@@ -206,8 +208,9 @@ class Bf16Stream {
     };
     int col = 0;
     std::int64_t byte = 0;
-    for (; col + kStepCols <= cols; col += kStepCols, byte += kStepBytes)
+    for (; col + kStepCols <= cols; col += kStepCols, byte += kStepBytes) {
       step(col, byte, kStepCols);
+    }
     if (col < cols) step(col, byte, cols - col);
 
 #pragma GCC unroll 8

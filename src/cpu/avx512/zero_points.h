@@ -24,7 +24,7 @@ class ZeroPoints {
   using Words = Isa::Words;
 
  public:
-  /// `memory` has room for each input's sum of each block, and a vector more.
+  /// `memory` has room for each input's sum of each block.
   ZeroPoints(const core::Matrix& matrix, const Word* const* inputs, int count, float* memory)
       : block_sums_(memory),
         blocks_(StripScales<Isa>::blocks_of(matrix)),

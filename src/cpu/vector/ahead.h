@@ -104,17 +104,13 @@ class Runs {
   int lines_ = 0;
 };
 
-/// The strip to prefetch beside strip `index` of a tile. The thread's very last is its own next.
-OCTOMOE_INLINE Strip strip_after(const Tile& tile, int index, Upcoming& upcoming) {
-  const Strip next = index + 1 < tile.strips() ? tile.strip(index + 1) : upcoming.tile().strip(0);
-  return next.rows > 0 ? next : tile.strip(index);
-}
-
-/// Calls visit(strip, next) for a tile's strips.
+/// Calls visit(strip, next) for a tile's strips. The thread's very last is its own next.
 template <class Visit>
 OCTOMOE_INLINE void for_each_strip(const Tile& tile, Upcoming& upcoming, Visit visit) {
   for (int index = 0; index < tile.strips(); ++index) {
-    visit(tile.strip(index), strip_after(tile, index, upcoming));
+    const Strip strip = tile.strip(index);
+    const Strip next = index + 1 < tile.strips() ? tile.strip(index + 1) : upcoming.tile().strip(0);
+    visit(strip, next.rows > 0 ? next : strip);
   }
 }
 
