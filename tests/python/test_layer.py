@@ -14,9 +14,11 @@ from octomoe import _native
 from variants import VARIANTS
 
 
+# The reference takes an expert's slots 64 at a time.
+@pytest.mark.parametrize("tokens", [5, 170], ids=["few", "many_slots"])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_reference_matches_the_model(name):
-    case = VARIANTS[name](Backend("cpu", "a16"), tokens=5)
+def test_reference_matches_the_model(name, tokens):
+    case = VARIANTS[name](Backend("cpu", "a16"), tokens=tokens)
     # Both are FP64, but the activation's numbers are FP32 in the reference.
     assert row_errors(case.reference(), case.model()).max() < 1e-7
 
