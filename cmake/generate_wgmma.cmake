@@ -40,6 +40,7 @@ endfunction()
 
 # For each width given, it writes
 #   multiply_block(d, a, b)   d = a * b for FP8, or with integers in d for INT8
+#   multiply_fp16(d, a, b)    the same for FP16
 #   add_block(d, a, b)        d += a * b for BF16
 #   add_slice(d, a, b)        the same for 16 columns, with a in registers
 function(generate_wgmma path)
@@ -48,6 +49,7 @@ function(generate_wgmma path)
   foreach(width IN LISTS ARGN)
     append_block(multiply_block ${width} float f k32.f32.e4m3.e4m3 never ", 1, 1")
     append_block(multiply_block ${width} int r k32.s32.s8.s8 never "")
+    append_block(multiply_fp16 ${width} float f k16.f32.f16.f16 never ", 1, 1, 0, 0")
     append_block(add_block ${width} float f k16.f32.bf16.bf16 1 ", 1, 1, 0, 0")
     append_wgmma(add_slice ${width} float f "const unsigned (&a)[4], uint2 b"
       [["r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y)]]

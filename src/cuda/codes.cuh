@@ -49,17 +49,14 @@ __device__ __forceinline__ std::uint32_t zero_offset(unsigned zero) {
   return pack_bf16(offset, offset);
 }
 
-/// Columns 2 * index and the next of `words`, less the zero point and unscaled. The four-bit
-/// formats are in expander.cuh.
+/// Columns 2 * index and the next of `words`, less the zero point and unscaled. FP16 stays as it
+/// is, and the four-bit formats are in expander.cuh.
 template <class F>
 __device__ __forceinline__ std::uint32_t code_pair(const std::uint32_t* words, int index,
                                                    std::uint32_t offset) {
   constexpr std::uint32_t k128 = 0x43004300;  // Its mantissa's last bit counts one.
-  if constexpr (std::is_same_v<F, core::Bf16>) {
+  if constexpr (F::kBits == 16) {
     return words[index];
-  } else if constexpr (std::is_same_v<F, core::Fp16>) {
-    const float2 pair = __half22float2(core::bit_cast<__half2>(words[index]));
-    return pack_bf16(pair.x, pair.y);
   } else if constexpr (std::is_same_v<F, core::Fp8>) {
     // Sign, exponent and mantissa in their BF16 places give the value times 2^-120, subnormal codes
     // included. A NaN code reads as 480.

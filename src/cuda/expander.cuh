@@ -118,7 +118,7 @@ class Expander {
 
   __device__ __forceinline__ std::uint32_t pair(const std::uint32_t* words, int index) const {
     const std::uint32_t codes = code_pair<F>(words, index, offset_);
-    return F::kScaled ? fma_pairs(codes, high_, multiply_pairs(codes, low_)) : codes;
+    return fma_pairs(codes, high_, multiply_pairs(codes, low_));
   }
 
  private:

@@ -7,6 +7,7 @@
 #include <cuda_fp8.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/element.h"
 #include "core/formats/table.h"
@@ -19,8 +20,21 @@ using Octet = float[8];
 /// The columns that a warp covers with one octet in each lane.
 inline constexpr int kWarpOctetCols = 8 * kWarp;
 
+inline constexpr std::uint32_t kFp32ExponentBits = 0x7F800000;
+
 __device__ __forceinline__ std::uint32_t pack_bf16(float low, float high) {
   return core::bit_cast<std::uint32_t>(__floats2bfloat162_rn(low, high));
+}
+
+__device__ __forceinline__ std::uint32_t pack_fp16(float low, float high) {
+  return core::bit_cast<std::uint32_t>(__floats2half2_rn(low, high));
+}
+
+/// `dtype` is BF16 or FP16.
+__device__ __forceinline__ float2 unpack_pair(std::uint32_t word, DType dtype) {
+  return dtype == DType::bf16
+             ? make_float2(__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000U))
+             : __half22float2(core::bit_cast<__half2>(word));
 }
 
 /// Four FP8 or INT8 codes.
@@ -41,17 +55,22 @@ struct Extreme {
 
   /// INT8 has no code for NaN, so that has to spoil the scale. Its bits are above any number's.
   __device__ __forceinline__ void add(float value) {
-    if (kFormat == Format::fp8) {
+    if (kFormat != Format::int8) {
       largest = fmaxf(largest, fabsf(value));
     } else {
       largest = __uint_as_float(max(__float_as_uint(largest), __float_as_uint(fabsf(value))));
     }
   }
 
-  /// Of the block that `kLanes` neighbouring lanes hold.
+  /// Of the block that `kLanes` neighbouring lanes hold. FP16's is a power of two, which leaves
+  /// 16-bit input exact.
   template <int kLanes>
   __device__ __forceinline__ float scale() const {
     if (kFormat == Format::fp8) return core::fp8_scale(max_over_lanes<kLanes>(largest));
+    if (kFormat == Format::fp16) {
+      const std::uint32_t bits = __float_as_uint(max_over_lanes<kLanes>(largest));
+      return fmaxf(__uint_as_float(bits & kFp32ExponentBits) * 0x1p-14F, core::kLeastScale);
+    }
     const float all = max_over_lanes<kLanes>(fminf(largest, INFINITY));
     return all < INFINITY ? core::activation_scale(kFormat, all) : NAN;
   }
@@ -61,9 +80,7 @@ __device__ __forceinline__ void unpack(uint4 bits, DType dtype, Octet& values) {
   const std::uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 pair = dtype == DType::bf16 ? make_float2(__uint_as_float(words[i] << 16),
-                                                           __uint_as_float(words[i] & 0xFFFF0000U))
-                                             : __half22float2(core::bit_cast<__half2>(words[i]));
+    const float2 pair = unpack_pair(words[i], dtype);
     values[2 * i] = pair.x;
     values[2 * i + 1] = pair.y;
   }
@@ -73,10 +90,8 @@ __device__ __forceinline__ uint4 pack(const Octet& values, DType dtype) {
   std::uint32_t words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    words[i] =
-        dtype == DType::bf16
-            ? pack_bf16(values[2 * i], values[2 * i + 1])
-            : core::bit_cast<std::uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+    words[i] = dtype == DType::bf16 ? pack_bf16(values[2 * i], values[2 * i + 1])
+                                    : pack_fp16(values[2 * i], values[2 * i + 1]);
   }
   return make_uint4(words[0], words[1], words[2], words[3]);
 }
@@ -134,22 +149,30 @@ __device__ __forceinline__ void store_octet(const core::Array& array, std::int64
 }
 
 template <Format kFormat>
-__device__ __forceinline__ uint2 to_codes(const Octet& values, float factor) {
-  const auto four = [&](const float* from) {
-    return pack_codes<kFormat>(from[0] * factor, from[1] * factor, from[2] * factor,
-                               from[3] * factor);
-  };
-  return make_uint2(four(values), four(values + 4));
+using OctetCodes = std::conditional_t<kFormat == Format::fp16, uint4, uint2>;
+
+template <Format kFormat>
+__device__ __forceinline__ OctetCodes<kFormat> to_codes(const Octet& values, float factor) {
+  Octet scaled;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) scaled[i] = values[i] * factor;
+  if constexpr (kFormat == Format::fp16) {
+    return pack(scaled, DType::fp16);
+  } else {
+    return make_uint2(pack_codes<kFormat>(scaled[0], scaled[1], scaled[2], scaled[3]),
+                      pack_codes<kFormat>(scaled[4], scaled[5], scaled[6], scaled[7]));
+  }
 }
 
+template <Format kFormat>
 struct QuantizedOctet {
-  uint2 codes;
+  OctetCodes<kFormat> codes;
   float scale;
 };
 
 /// Quantises the activation block that sixteen neighbouring lanes hold. The whole warp calls it.
 template <Format kFormat>
-__device__ __forceinline__ QuantizedOctet quantize_block(const Octet& values) {
+__device__ __forceinline__ QuantizedOctet<kFormat> quantize_block(const Octet& values) {
   Extreme<kFormat> extreme;
 #pragma unroll
   for (const float value : values) extreme.add(value);

@@ -46,8 +46,9 @@ target_sources(octomoe PRIVATE
   src/cuda/plan.cpp
   src/cuda/runtime.cpp
   src/cuda/sm90/combine.cu
-  src/cuda/sm90/gemm_a16.cu
-  src/cuda/sm90/gemm_a8.cu
+  src/cuda/sm90/gemm_bf16.cu
+  src/cuda/sm90/gemm_four_bit.cu
+  src/cuda/sm90/gemm_scaled.cu
   src/cuda/sm90/pipeline.cpp
   src/cuda/sm90/prepare.cu
   src/cuda/sm90/schedule.cpp

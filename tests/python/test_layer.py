@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import octomoe as om
-from cases import assert_right, make_case, row_errors
+from cases import assert_right, make_case, overall_error, row_errors
 from conftest import Backend
 from octomoe import _native
 from variants import VARIANTS
@@ -133,13 +133,15 @@ def test_amd_leaves_the_fewest_rows_with_fine_scales_to_fp32(format, group, kern
     assert_right(case)
 
 
-@pytest.mark.parametrize("tokens", [3, 90])
-def test_a_cpu_keeps_every_bit_of_fp16(backend, tokens):
-    """Only the output is rounded, by at most 2^-11. Products in BF16 would be off by 0.4%."""
-    if backend.device != "cpu":
-        pytest.skip("a GPU multiplies FP16 as BF16")
-    case = make_case(backend, tokens=tokens, format="fp16", dtype=torch.float16)
-    assert row_errors(case.run(), case.reference()).max() < 2**-11
+@pytest.mark.parametrize("tokens", [3, 30, 90, 300])
+@pytest.mark.parametrize("layout", ["gate_up", "ungated"])
+def test_fp16_keeps_its_precision(backend, tokens, layout):
+    """A CPU rounds only the output, by at most 2^-11. A GPU rounds h and the partial results too,
+    each time by 0.02% on average. One rounding to BF16 would be 0.17%."""
+    case = make_case(backend, tokens=tokens, layout=layout, format="fp16", dtype=torch.float16)
+    result, expected = case.run(), case.reference()
+    assert overall_error(result, expected) < 2**-11
+    assert row_errors(result, expected).max() < (2**-11 if backend.device == "cpu" else 2**-10)
 
 
 def test_the_most_experts_and_the_largest_top_k(backend):

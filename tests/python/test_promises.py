@@ -57,6 +57,14 @@ def test_intermediates_far_outside_fp16(backend, tokens, exponent):
 
 
 @FEW_AND_MANY
+@pytest.mark.parametrize("exponent", [-45, 45])
+def test_fp16_weights_do_not_limit_the_range(backend, tokens, exponent):
+    case = make_case(backend, tokens=tokens, format="fp16", layout="ungated", activation="relu2")
+    case.x[1::2] *= 2.0**exponent
+    assert_right(case)
+
+
+@FEW_AND_MANY
 def test_the_same_call_gives_the_same_bits(backend, tokens):
     case = make_case(backend, tokens=tokens, experts=8, top_k=8, dtype=torch.float32)
     first = case.run()
@@ -71,8 +79,9 @@ def test_the_same_call_gives_the_same_bits(backend, tokens):
 
 @FEW_AND_MANY
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_bad_token_reaches_no_other(backend, tokens, poison):
-    case = make_case(backend, tokens=tokens, hidden=208, intermediate=176)
+@pytest.mark.parametrize("format", ["fp8", "fp16"])
+def test_a_bad_token_reaches_no_other(backend, tokens, poison, format):
+    case = make_case(backend, tokens=tokens, hidden=208, intermediate=176, format=format)
     clean = case.run()
     case.x[1::3] = poison
     result = case.run()

@@ -84,6 +84,7 @@ for _layout in ("gate_up", "up_gate", "interleaved"):
 _described("narrow_with_terms", scales="channel", bias=True, hidden=1920, intermediate=128)
 _described("fp32_throughout", format="fp32", dtype=torch.float32, hidden=2050, bias=True)
 _described("x_fp16", dtype=torch.float16)
+_described("fp16_throughout", format="fp16", dtype=torch.float16, hidden=1040, bias=True)
 _described("x_fp32", dtype=torch.float32)
 _described("pair", pair=True, bias=True)
 _described("shard_in_mid_block", pair=True, intermediate=192, shard_offset=64)
@@ -128,6 +129,16 @@ def each_matrix_in_its_own_format(backend, tokens):
         gate_up=(gate.experts.gate_up[0], case.experts.gate_up[1]), down=down.experts.down
     )
     return case
+
+
+def _in_two_formats(backend, tokens, *, first, second):
+    case = make_case(backend, tokens=tokens, format=first, dtype=torch.float16)
+    case.change_experts(down=make_case(backend, format=second).experts.down)
+    return case
+
+
+for _first, _second in (("fp16", "fp8"), ("fp8", "fp16")):
+    VARIANTS[f"{_first}_then_{_second}"] = partial(_in_two_formats, first=_first, second=_second)
 
 
 @variant
@@ -189,7 +200,8 @@ def _prequantized(backend, tokens, *, per, hidden=384, **description):
 for _per in ("tensor", "token", "block"):
     VARIANTS[f"x_fp8_per_{_per}"] = partial(_prequantized, per=_per)
     VARIANTS[f"x_fp8_per_{_per}_ragged"] = partial(_prequantized, per=_per, hidden=176)
-VARIANTS["x_fp8_with_int8_weights"] = partial(_prequantized, per="block", format="int8")
+for _format in ("int8", "fp16"):
+    VARIANTS[f"x_fp8_with_{_format}_weights"] = partial(_prequantized, per="block", format=_format)
 
 
 def _called(backend, tokens, *, live=None, with_add=False, hidden=256, intermediate=256, **options):

@@ -20,6 +20,7 @@ struct Buffers {
   int h_stride;
   std::uint16_t* x;
   std::uint16_t* h;
+  RowType h_type;
   Cue* cues;
 
   Buffers(core::Arena& arena, const core::Layer& layer, int tokens, int top_k)
@@ -27,6 +28,7 @@ struct Buffers {
         h_stride(core::round_up(layer.intermediate(), kStepCols)),
         x(arena.take<std::uint16_t>(tokens * x_stride)),
         h(arena.take<std::uint16_t>(tokens * top_k * h_stride)),
+        h_type(layer.has_only(Format::fp16) ? RowType::quartets : RowType::bf16),
         cues(arena.take<Cue>(kMaxBlocks)) {}
 };
 
@@ -91,6 +93,7 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
   const int slots = params.batch.slots();
   params.h = buffers.h;
   params.h_stride = buffers.h_stride;
+  params.h_type = buffers.h_type;
   params.cues = buffers.cues;
   const int stages = kWarps * params.stream.depth;
   int used = stages * Decoder::kCodeBytes;
@@ -125,7 +128,8 @@ int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Bat
                   .cols = layer.hidden(),
                   .team_shift = team_shift(buffers.x_stride, kMaxTeamWarps),
                   .group_width = width,
-                  .depth = ring_depths<Decoder>(width).gate_up},
+                  .depth = ring_depths<Decoder>(width).gate_up,
+                  .row_type = x.dtype == DType::fp16 ? RowType::fp16 : RowType::bf16},
        .tiles = buffers.h_stride / (layer.activation.gated ? kSetRows : kTileRows),
        .blocks = std::min(queue.sms(), kMaxBlocks),
        .batch = batch,
@@ -157,7 +161,8 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
                               .cols = buffers.h_stride,
                               .team_shift = shift,
                               .group_width = width,
-                              .depth = depth},
+                              .depth = depth,
+                              .row_type = buffers.h_type},
                    .tiles = tiles,
                    .blocks = blocks,
                    .round = round,
@@ -210,8 +215,10 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
   core::Arena arena(workspace);
   const Buffers buffers(arena, layer, batch.tokens, batch.top_k);
   core::Array x = batch.x.values;
-  if (x.dtype != DType::bf16 || !x.is_aligned(16) || batch.x.slab_rows != 0) {
-    x = {buffers.x, buffers.x_stride, 1, DType::bf16};
+  const DType dtype =
+      layer.gate.format == Format::fp16 && x.dtype == DType::fp16 ? DType::fp16 : DType::bf16;
+  if (x.dtype != dtype || !x.is_aligned(16) || batch.x.slab_rows != 0) {
+    x = {buffers.x, buffers.x_stride, 1, dtype};
     stage(queue, {batch.x, x, batch.tokens, layer.hidden()});
   }
   int room = 0;

@@ -1,5 +1,5 @@
 // How a warp brings a stage of weights through shared memory, in aligned 16-byte words, and makes
-// them BF16. Past the last column it may give any finite weights, and past the last row anything.
+// codes BF16. Past the last column it may give any finite weights, and past the last row anything.
 #pragma once
 
 #include <cstdint>

@@ -81,7 +81,7 @@ class Feeder {
 
   __device__ __forceinline__ void fetch_row(const Cursor<Decoder>& cursor, int column,
                                             const std::uint16_t* start, int col) const {
-    copy_16_or_zeros(shared_address(cursor.stage().rows) + bf16_offset(column, lane_), start + col,
+    copy_16_or_zeros(shared_address(cursor.stage().rows) + row_offset(column, lane_), start + col,
                      static_cast<int>(col + lane_ * 8) < stream_.cols);
   }
 

@@ -28,7 +28,8 @@ class GateUpJobs {
   int end_;
 };
 
-/// Activates one row of both sets for one slot.
+/// Activates one row of both sets for one slot. The lanes of a quad have consecutive features.
+template <class F>
 __device__ __forceinline__ void store_activations(const Params& params, int expert, int slot,
                                                   int feature, float2 sums) {
   const core::Layer& layer = params.layer;
@@ -45,7 +46,16 @@ __device__ __forceinline__ void store_activations(const Params& params, int expe
       value = activation(factors.preactivation(sums.x, layer.gate.bias_at(expert, feature)),
                          factors.preactivation(sums.y, layer.up.bias_at(expert, feature)));
     }
-    params.h[slot * params.h_stride + feature] = core::float_to_bf16(value);
+    std::uint16_t* target = params.h + slot * params.h_stride + feature;
+    if (F::kFormat == Format::fp16 && params.h_type == RowType::quartets) {
+      const auto of = [&](int lane) {
+        return __shfl_sync(0xFU << 4 * quad_index(), value, lane, 4);
+      };
+      const uint2 quartet = pack_quartet(of(0), of(1), of(2), of(3));
+      if (lane_in_quad() == 0) *reinterpret_cast<uint2*>(target) = quartet;
+    } else {
+      *target = core::float_to_bf16(value);
+    }
   }
 }
 
@@ -120,7 +130,8 @@ __global__ void __maxnreg__(kGateUpRegisters)
         const float2 pair = entries[(column << stream.team_shift) + from][row];
         total = make_float2(total.x + pair.x, total.y + pair.y);
       }
-      store_activations(params, groups.expert[jobs.group()], slot, jobs.first_row(0) + row, total);
+      store_activations<typename Decoder::Codes>(params, groups.expert[jobs.group()], slot,
+                                                 jobs.first_row(0) + row, total);
     }
   }
 }

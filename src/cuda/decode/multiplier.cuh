@@ -1,4 +1,4 @@
-// The math warps of both decode GEMMs, on mma.m16n8k16.
+// The math warps of both decode GEMMs, on mma.sync.
 #pragma once
 
 #include "cuda/decode/stream.cuh"
@@ -19,8 +19,33 @@ struct Sums {
   }
 };
 
+/// TF32 holds FP16 weights and every type of row exactly.
+template <class Step>
+__device__ __forceinline__ void add_fp16_step(Sums& sums, const Step& weights, const RowStep& rows,
+                                              RowType type) {
+  float products[4] = {};
+  const auto add_pair = [&](int index, float low, float high) {
+    const float2 first = unpack_pair(weights.pair(0, index), DType::fp16);
+    const float2 second = unpack_pair(weights.pair(1, index), DType::fp16);
+    mma_tf32(products,
+             {__float_as_uint(first.x), __float_as_uint(second.x), __float_as_uint(first.y),
+              __float_as_uint(second.y)},
+             __float_as_uint(low), __float_as_uint(high));
+  };
+#pragma unroll
+  for (int index = 0; index < kLanePairs; index += 2) {
+    const float4 values = rows.values(index, type);
+    add_pair(index, values.x, values.y);
+    add_pair(index + 1, values.z, values.w);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums.values[i] += products[i];
+}
+
 template <class F, class Step>
-__device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const Bf16Step& rows) {
+__device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const RowStep& rows,
+                                         RowType type) {
+  if (F::kFormat == Format::fp16) return add_fp16_step(sums, weights, rows, type);
   float products[4] = {};
 #pragma unroll
   for (int index = 0; index < kLanePairs; index += 2) {
@@ -54,11 +79,14 @@ class Multiplier {
       const Stage stage = cursor_.stage();
       cursor_.barriers().full.wait(cursor_.parity());
       const typename Decoder::Factors factors(matrix_, stage);
-      add_step<Codes>(sums, typename Decoder::Step(factors, stage, 0), {stage.rows, row, 0});
+      add_step<Codes>(sums, typename Decoder::Step(factors, stage, 0), {stage.rows, row, 0},
+                      stream_.row_type);
       const typename Decoder::Step weights(factors, stage, 1);
-      const Bf16Step rows(stage.rows, row, 1);
+      const RowStep rows(stage.rows, row, 1);
       cursor_.barriers().empty.arrive_as_warp();
-      if (Codes::kBits != 4 || col + kStepCols < stream_.cols) add_step<Codes>(sums, weights, rows);
+      if (Codes::kBits != 4 || col + kStepCols < stream_.cols) {
+        add_step<Codes>(sums, weights, rows, stream_.row_type);
+      }
       cursor_.advance();
       col += stream_.team_cols();
     } while (col < stream_.cols);

@@ -1,6 +1,6 @@
 // What the two decode kernels are given, and their shared memory.
 //
-//   gate_up:  h[slot, :] = act(x[token] * gate[e]^T, x[token] * up[e]^T)     h is BF16
+//   gate_up:  h[slot, :] = act(x[token] * gate[e]^T, x[token] * up[e]^T)
 //   down:     y[token, :] = sum over the token's slots of w * h[slot] * down[e]^T
 //
 // Nothing is quantised, so no maximum spans features, tiles can be 16 weight rows, and no sum
@@ -68,6 +68,7 @@ struct Params {
   SharedLayout layout;
   std::uint16_t* h;  ///< [slots, h_stride], padded with zeros to whole steps.
   int h_stride;
+  RowType h_type;  ///< Quartets if all the weights are FP16, and otherwise BF16.
   volatile Cue* cues;
   core::Divisor tiles;  ///< Of one matrix.
   core::Divisor blocks;

@@ -25,13 +25,14 @@ inline constexpr int kMaxTeamWarps = 4;
 
 /// What one GEMM streams.
 struct Stream {
-  const std::uint16_t* activations;  ///< BF16; rows are whole, aligned 16-byte words.
+  const std::uint16_t* activations;  ///< Rows are whole, aligned 16-byte words.
   std::int64_t activation_stride;
   core::Divisor slots_per_row;
   int cols;
   int team_shift;  ///< A team is 2^team_shift warps, each with at least one stage of every job.
   int group_width;
   int depth;  ///< The stages in a ring.
+  RowType row_type;
 
   __device__ int team_warps() const { return 1 << team_shift; }
   __device__ int team_cols() const { return kStageCols << team_shift; }
@@ -74,7 +75,7 @@ struct Rings {
 
 template <class Decoder>
 constexpr int side_bytes(int group_width) {
-  return Decoder::kScaleBytes + group_width * kBf16RowBytes;
+  return Decoder::kScaleBytes + group_width * kRowBytes;
 }
 
 /// A position in one ring.

@@ -79,7 +79,7 @@ template <class Element>
 inline constexpr DType kElementType = std::is_same_v<Element, float> ? DType::fp32 : DType::bf16;
 
 /// Writes the values of columns `col` to `col` + kRunCols, with zeros past the last.
-template <class Element>
+template <int kMostBits, class Element>
 __device__ __forceinline__ void decode_run(const Half& half, int expert, int row, int col,
                                            Element* target) {
   const core::Matrix& matrix = half.matrix;
@@ -95,8 +95,7 @@ __device__ __forceinline__ void decode_run(const Half& half, int expert, int row
   core::visit_format(matrix.format, [&]<class F>(F) {
     constexpr int kWordCols = 128 / F::kBits;
     constexpr int kWords = kRunCols / kWordCols;
-    // FP32 weights come only with FP32 elements.
-    if constexpr (F::kBits <= 8 * sizeof(Element)) {
+    if constexpr (F::kBits <= kMostBits) {
       const float zero = matrix.zero<F>(expert, row, col);
       uint4 words[kWords];
 #pragma unroll
@@ -145,35 +144,43 @@ struct WarpTile {
     }
   }
 
-  __device__ __forceinline__ void add(const Shared<std::uint16_t>::Step& step, int rows) {
+  /// Floats are multiplied as TF32, whose fragments have one where BF16's have a pair.
+  template <class Element>
+  __device__ __forceinline__ void add(const Shared<Element>::Step& step, int rows) {
+    constexpr int kWordCols = 16 / sizeof(Element);
     const int lane = lane_index();
 #pragma unroll 1
-    for (int col = 0; col < kStepCols; col += 16) {
+    for (int col = 0; col < kStepCols; col += 2 * kWordCols) {
       std::uint32_t weights[2][4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         load_matrices(
             weights[half],
-            shared_address(&step.weights[first_output(half) + lane % 16][col + lane / 16 * 8]));
+            shared_address(
+                &step.weights[first_output(half) + lane % 16][col + lane / 16 * kWordCols]));
       }
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         if (first_row(band) >= rows) continue;
         std::uint32_t inputs[4];
-        load_matrices(
-            inputs,
-            shared_address(
-                &step.rows[first_row(band) + lane / 16 * 8 + lane % 8][col + lane / 8 % 2 * 8]));
+        load_matrices(inputs, shared_address(&step.rows[first_row(band) + lane / 16 * 8 + lane % 8]
+                                                       [col + lane / 8 % 2 * kWordCols]));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          mma_bf16(sums[band][i / 2][i % 2], weights[i % 2], inputs[i & 2], inputs[i | 1]);
+          float (&own)[4] = sums[band][i / 2][i % 2];
+          if constexpr (std::is_same_v<Element, float>) {
+            mma_tf32(own, weights[i % 2], round_to_tf32(inputs[i & 2]),
+                     round_to_tf32(inputs[i | 1]));
+          } else {
+            mma_bf16(own, weights[i % 2], inputs[i & 2], inputs[i | 1]);
+          }
         }
       }
     }
   }
 
-  /// Tensor cores keep too few bits for this.
-  __device__ __forceinline__ void add(const Shared<float>::Step& step, int rows) {
+  /// Without tensor cores, which keep too few bits.
+  __device__ __forceinline__ void add_in_fp32(const Shared<float>::Step& step, int rows) {
 #pragma unroll 2
     for (int col = 0; col < kStepCols; ++col) {
       for_each(rows, [&](float& sum, int row, int output) {
@@ -227,8 +234,8 @@ __device__ __forceinline__ void store_tile(const Params& params, const Shared<El
   }
 }
 
-template <class Element>
-__global__ void __launch_bounds__(kThreads, sizeof(Element) == 2 ? 2 : 1)
+template <class Element, bool kMma>
+__global__ void __launch_bounds__(kThreads, kMma ? 2 : 1)
     gemm_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) std::uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<Element>*>(memory);
@@ -253,10 +260,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(Element) == 2 ? 2 : 1)
 #pragma unroll 1
     for (int col = 0; col < half.matrix.cols; col += kStepCols) {
       fetch_rows(params, shared, rows, col);
-      decode_run(half, expert, weight_row, col + run, &shared.step.weights[own][run]);
+      decode_run<kMma ? 16 : 32>(half, expert, weight_row, col + run,
+                                 &shared.step.weights[own][run]);
       await_copies();
       __syncthreads();  // The step is complete.
-      tile.add(shared.step, rows);
+      if constexpr (kMma) {
+        tile.add<Element>(shared.step, rows);
+      } else {
+        tile.add_in_fp32(shared.step, rows);
+      }
       __syncthreads();  // It has been read.
     }
     tile.for_each(rows, [&](float sum, int row, int output) { shared.sums[row][output] = sum; });

@@ -43,7 +43,9 @@ __global__ void __launch_bounds__(kCombineWarps* kWarp)
   });
 }
 
-DType element_type(const core::Layer& layer) { return is_fp32(layer) ? DType::fp32 : DType::bf16; }
+DType element_type(const core::Layer& layer) {
+  return is_fp32(layer) || layer.has_only(Format::fp16) ? DType::fp32 : DType::bf16;
+}
 
 std::int64_t padded(int cols) { return core::round_up(cols, kTileOutputs); }
 
@@ -79,7 +81,9 @@ void multiply(const Queue& queue, Params params, bool down) {
                    Half::of(down ? layer.down : layer.up)};
   params.columns = core::ceil_div<int>((down ? params.partials : params.h).row_stride,
                                        params.is_paired() ? kHalfOutputs : kTileOutputs);
-  queue.launch(is_fp32(layer) ? gemm_kernel<float> : gemm_kernel<std::uint16_t>,
+  const auto with_mma =
+      params.x.dtype == DType::fp32 ? gemm_kernel<float, true> : gemm_kernel<std::uint16_t, true>;
+  queue.launch(is_fp32(layer) ? gemm_kernel<float, false> : with_mma,
                {params.tiles * params.columns, kThreads, sizeof(Shared<float>)}, params);
 }
 

@@ -1,8 +1,8 @@
 // How a format is multiplied, and the shape that this gives a step.
 //
-// With a8, weights and activations are 8-bit codes, which wgmma takes as they are. With a16,
-// activations are BF16. So are weights in that format; all others are decoded in registers, from
-// where wgmma can take them.
+// With a8, and with FP16 weights, activations are scaled into the weights' own type, which wgmma
+// takes as it is. Otherwise activations are BF16. So are weights in that format; all others are
+// decoded in registers, from where wgmma can take them.
 #pragma once
 
 #include "core/formats/table.h"
@@ -31,8 +31,10 @@ struct Arithmetic {
     if (format == Format::int4 || format == Format::mxfp4) return 4;
     return format == Format::bf16 || format == Format::fp16 ? 16 : 8;
   }
-  [[nodiscard]] OCTOMOE_INLINE constexpr bool decodes() const {
-    return !a8 && format != Format::bf16;
+  [[nodiscard]] OCTOMOE_INLINE constexpr bool decodes() const { return !a8 && weight_bits() != 16; }
+  /// Whether each row of activations has a scale for each step.
+  [[nodiscard]] OCTOMOE_INLINE constexpr bool scales_rows() const {
+    return a8 || format == Format::fp16;
   }
   [[nodiscard]] OCTOMOE_INLINE constexpr int activation_bytes() const { return a8 ? 1 : 2; }
   [[nodiscard]] OCTOMOE_INLINE constexpr int step_cols() const {

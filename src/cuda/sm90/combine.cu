@@ -20,6 +20,7 @@ struct CombineParams : Params {
 };
 
 /// Adds `count` slots of a token, from `first_k` on, to `sums`, in the partials' own order.
+template <Format kFormat>
 __device__ __forceinline__ void add_slots(const Params& params, int token, int first_k, int count,
                                           int col, Octet (&sums)[kOctets]) {
   const core::Batch& batch = params.batch;
@@ -55,7 +56,7 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
 #pragma unroll
     for (int s = 0; s < kSlotsInFlight; ++s) {
 #pragma unroll
-      for (int i = 0; i < kOctets; ++i) add_term(sums[i], weights[s], bits[s][i]);
+      for (int i = 0; i < kOctets; ++i) add_term<kFormat>(sums[i], weights[s], bits[s][i]);
     }
   }
   if (!buffers.keep_in_l2) return;
@@ -69,6 +70,7 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
   }
 }
 
+template <Format kFormat>
 __global__ void __launch_bounds__(kThreads, 6)
     combine_kernel(const __grid_constant__ CombineParams params) {
   const core::Batch& batch = params.batch;
@@ -85,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 6)
     const int first_k = batch.combine ? 0 : batch.top_k.remainder(row);
     const int end_k = batch.combine ? int{batch.top_k} : first_k + 1;
     for (int k = first_k; live && k < end_k; k += kWarp) {
-      add_slots(params, token, k, end_k - k, col, sums);
+      add_slots<kFormat>(params, token, k, end_k - k, col, sums);
     }
     take_turn();
     store_outputs(params, row, col, live, sums);
@@ -97,7 +99,9 @@ __global__ void __launch_bounds__(kThreads, 6)
 void combine(const Queue& queue, const Params& params, int first_output) {
   const int row_pieces = core::ceil_div(params.layer.hidden() - first_output, kPieceCols);
   const int blocks = core::ceil_div(params.batch.out_rows() * row_pieces, kThreads / kWarp);
-  queue.launch(combine_kernel, {blocks, kThreads}, CombineParams{params, first_output, row_pieces});
+  const bool fp16 = params.arithmetic.format == Format::fp16;
+  queue.launch(fp16 ? combine_kernel<Format::fp16> : combine_kernel<Format::bf16>,
+               {blocks, kThreads}, CombineParams{params, first_output, row_pieces});
 }
 
 }  // namespace octomoe::cuda::sm90

@@ -5,16 +5,16 @@
 // in FP32 and in the order of k, so that the bits are the same in either.
 #pragma once
 
-#include "cuda/octet.cuh"
-#include "cuda/sm90/params.h"
+#include "cuda/sm90/intermediates.cuh"
 #include "cuda/warp.cuh"
 
 namespace octomoe::cuda::sm90 {
 
 /// Adds eight partial results, in their own order.
+template <Format kFormat>
 __device__ __forceinline__ void add_term(Octet& sums, float weight, uint4 bits) {
   Octet values;
-  unpack(bits, DType::bf16, values);
+  unpack_partials<kFormat>(bits, values);
 #pragma unroll
   for (int i = 0; i < 8; ++i) sums[i] += weight * values[i];
 }

@@ -76,6 +76,7 @@ __device__ __forceinline__ void load_pieces(const GemmParams& params, Shared& sh
 }
 
 /// One math warp adds up one unit, whose first piece is at `pieces`.
+template <Format kFormat>
 __device__ __forceinline__ void combine_unit(const GemmParams& params, const Item& item, int unit,
                                              const uint4* pieces, int live_rows) {
   const Units& units = params.units;
@@ -91,7 +92,7 @@ __device__ __forceinline__ void combine_unit(const GemmParams& params, const Ite
     for (; k + kRun <= units.terms; k += kRun) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        add_term(sums[0], terms[k + i].weight, pieces[(k + i) * kWarp + lane_index()]);
+        add_term<kFormat>(sums[0], terms[k + i].weight, pieces[(k + i) * kWarp + lane_index()]);
       }
     }
   };
@@ -111,6 +112,7 @@ __device__ __forceinline__ void combine_unit(const GemmParams& params, const Ite
   }
 }
 
+template <Format kFormat>
 __device__ __forceinline__ void combine_item(const GemmParams& params, Shared& shared,
                                              const Item& item, int warp, Ring<kStages>& stages) {
   const Units& units = params.units;
@@ -122,8 +124,8 @@ __device__ __forceinline__ void combine_item(const GemmParams& params, Shared& s
     const auto* pieces = reinterpret_cast<const uint4*>(&shared.stages[stages.index()]);
 #pragma unroll 1
     for (int i = warp; i < min(units.per_stage, end - step * units.per_stage); i += kMathWarps) {
-      combine_unit(params, item, step * units.per_stage + i, pieces + i * units.terms * kWarp,
-                   live_rows);
+      combine_unit<kFormat>(params, item, step * units.per_stage + i,
+                            pieces + i * units.terms * kWarp, live_rows);
     }
     shared.stage_empty[stages.index()].arrive_as_warp();
   }

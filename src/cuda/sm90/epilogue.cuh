@@ -93,12 +93,13 @@ __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& sh
   const int first_output = item.first_output + output_tile * kTileOutputs;
   apply_terms(params, item, output_tile, tile);
   if (item.phase == Phase::down) {
-    tile.store_partials(params.buffers, item, first_output,
-                        cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::first));
+    tile.template store_partials<Tiles::kFormat>(
+        params.buffers, item, first_output,
+        cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::first));
     return;
   }
   const auto store_activations = [&](int block) {
-    if constexpr (Tiles::kA8) {
+    if constexpr (Arithmetic{Tiles::kFormat, Tiles::kA8}.scales_rows()) {
       tile.template store_codes<Tiles::kFormat>(params.buffers.h, shared, item, block);
     } else {
       tile.store_bf16(params.buffers.h, item, block, Arithmetic{Tiles::kFormat, false}.order(),

@@ -13,7 +13,7 @@
 // warp 0       claims and describes items    scheduler.cuh
 // warp 1       publishes finished items      scheduler.cuh
 // warps 2-3    load                          loader.cuh
-// warps 4-11   multiply                      a8_tiles.cuh or a16_tiles.cuh, epilogue.cuh
+// warps 4-11   multiply                      scaled_tiles.cuh or bf16_tiles.cuh, epilogue.cuh
 //
 // The same warps also combine finished bands of outputs: see order.h and combine_item.cuh.
 #pragma once
@@ -92,7 +92,7 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared&
     const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
     const int rows = uniform(phase == Phase::stop ? 0 : item.rows);
     if (phase == Phase::combine) {
-      combine_item(params, shared, item, warp, stages);
+      combine_item<Tiles::kFormat>(params, shared, item, warp, stages);
     } else if (rows > widest_narrow) {
       multiply_item<Tiles, kTileRows>(params, shared, item, warp, stages);
     } else if (rows > kMaxDoubledRows ||

@@ -179,7 +179,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
 #pragma unroll
       for (int panel = 0; !boxed && panel < kPanels; ++panel)
         rows.template load_codes<kTileRows>(stage, Stage::panel(panel), panel, row_policy);
-      if (kA8) rows.load_scales(shared.row_scales[stages.index()]);
+      if (kArithmetic.scales_rows()) rows.load_scales(shared.row_scales[stages.index()]);
       full.arrive_after_copies();
       if (weights_shared) {
         if (multicasts) {

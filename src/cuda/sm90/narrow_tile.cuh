@@ -6,7 +6,7 @@
 // 32 consecutive outputs.
 #pragma once
 
-#include "cuda/octet.cuh"
+#include "cuda/sm90/intermediates.cuh"
 #include "cuda/sm90/shared.cuh"
 
 namespace octomoe::cuda::sm90 {
@@ -57,14 +57,11 @@ struct NarrowTile {
       Octet values;
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = shared.transposed[own_row][col + i];
-      const QuantizedOctet quantized = quantize_block<kFormat>(values);
+      const QuantizedOctet<kFormat> quantized = quantize_block<kFormat>(values);
       sync_math_warps();  // They have been read.
 
       if (first + own_row >= item.rows) continue;
-      const int target = item.first_row + first + own_row;
-      *reinterpret_cast<uint2*>(h.codes + target * h.stride + block * kStepCols + col) =
-          quantized.codes;
-      if (col == 0) h.scales[block * h.scale_step_stride + target] = quantized.scale;
+      store_quantized(h, item.first_row + first + own_row, block * kStepCols + col, quantized);
     }
   }
 
@@ -84,16 +81,15 @@ struct NarrowTile {
     }
   }
 
+  template <Format kFormat>
   __device__ __forceinline__ void store_partials(const Buffers& buffers, const Item& item,
                                                  int first_output, std::uint64_t policy) const {
     std::uint16_t* target = buffers.partials + first_output + warp * kPartialRun + quad_index() * 4;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i / 2 % 2 != 0 || row(i) >= item.rows) continue;
-      store(
-          target + std::int64_t{item.first_row + row(i)} * buffers.partial_stride,
-          make_uint2(pack_bf16(sums[0][i], sums[1][i]), pack_bf16(sums[0][i + 2], sums[1][i + 2])),
-          policy);
+      store(target + std::int64_t{item.first_row + row(i)} * buffers.partial_stride,
+            pack_partials<kFormat>(sums[0][i], sums[1][i], sums[0][i + 2], sums[1][i + 2]), policy);
     }
   }
 

@@ -41,14 +41,13 @@ class OwnScales {
       zero_index_[i] = matrix(i).zero_index(start.item.expert, row, 0);
       zero_shifts_ |= matrix(i).zero_shift(row) << 8 * i;
     }
-    if (F::kScaled) fetch();
+    fetch();
   }
 
   /// Gives those of this stage, and starts reading the next's. `rescale` is as in Lifts.
   template <class Rescale>
   __device__ __forceinline__ void take(Expander<F, kZeros> (&expanders)[kSteps][kOwnRows],
                                        Rescale rescale) {
-    if (!F::kScaled) return;
     lifts_.convert(scale_bits_, scale_type(), rescale);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

@@ -81,8 +81,8 @@ struct Counters {
   alignas(128) int down_done[kMaxBands];  ///< The items of each band that have been published.
 };
 
-/// Rows padded with zeros to whole steps: 8-bit codes with an FP32 scale for each row and step, or
-/// BF16 in the arithmetic's order.
+/// Rows padded with zeros to whole steps: 8-bit or FP16 codes with an FP32 scale for each row and
+/// step, or BF16 in the arithmetic's order.
 struct Activations {
   std::uint8_t* codes;
   std::int64_t stride;  ///< In bytes.
@@ -104,7 +104,7 @@ struct Buffers {
   Activations x;
   bool x_is_sorted;
   Activations h;            ///< By sorted row.
-  std::uint16_t* partials;  ///< BF16, by sorted row, unweighted; see kPartialRun.
+  std::uint16_t* partials;  ///< By sorted row, unweighted; see kPartialRun and pack_partials.
   int partial_stride;
   bool keep_in_l2;  ///< Whether L2 is asked to prefer x, h and the partial results to the weights.
 };
@@ -149,8 +149,9 @@ struct GemmParams : Params {
 };
 
 void prepare(const Queue& queue, const Params& params, bool stage_x);
-void gemm_a8(const Queue& queue, const GemmParams& params);
-void gemm_a16(const Queue& queue, const GemmParams& params);
+void gemm_scaled(const Queue& queue, const GemmParams& params);
+void gemm_bf16(const Queue& queue, const GemmParams& params);
+void gemm_four_bit(const Queue& queue, const GemmParams& params);
 /// Combines the outputs from `first_output` on.
 void combine(const Queue& queue, const Params& params, int first_output);
 

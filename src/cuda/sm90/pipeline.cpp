@@ -32,6 +32,11 @@ core::Layer as_tiled(core::Layer layer, Precision precision) {
   return layer;
 }
 
+/// Of one row of activations, padded to whole blocks.
+std::int64_t scale_count(Arithmetic arithmetic, int cols) {
+  return arithmetic.scales_rows() ? steps(cols) * (kStepCols / arithmetic.step_cols()) : 0;
+}
+
 Buffers carve(core::Arena& arena, const core::Layer& layer, Arithmetic arithmetic, int tokens,
               int top_k, const Choices& choices) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
@@ -39,7 +44,7 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, Arithmetic arithmeti
   const std::int64_t x_steps = steps(layer.hidden());
   const std::int64_t h_steps = steps(layer.intermediate());
   const int step_bytes = kStepCols * arithmetic.activation_bytes();
-  const std::int64_t scaled_rows = arithmetic.a8 ? slots : 0;
+  const std::int64_t x_scales = scale_count(arithmetic, layer.hidden());
   const int partial_stride = core::round_up(layer.hidden(), kTileOutputs);
   // Both forms of x have their room, so that a workspace also serves any smaller batch.
   Buffers buffers{
@@ -52,13 +57,13 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, Arithmetic arithmeti
       .segment_counts = arena.take<int>(std::int64_t{core::kMaxSortSegments} * layer.experts()),
       .x = {.codes = arena.take<std::uint8_t>(tokens * x_steps * step_bytes),
             .stride = x_steps * step_bytes,
-            .scales = arena.take<float>(scaled_rows * x_steps),
-            .scale_row_stride = x_steps,
+            .scales = arena.take<float>(slots * x_scales),
+            .scale_row_stride = x_scales,
             .scale_step_stride = 1},
       .x_is_sorted = choices.sort_x,
       .h = {.codes = arena.take<std::uint8_t>(slots * h_steps * step_bytes),
             .stride = h_steps * step_bytes,
-            .scales = arena.take<float>(scaled_rows * h_steps),
+            .scales = arena.take<float>(slots * scale_count(arithmetic, layer.intermediate())),
             .scale_row_stride = 1,
             .scale_step_stride = slots},
       .partials = arena.take<std::uint16_t>(slots * partial_stride),
@@ -102,7 +107,7 @@ bool is_ready(const core::Rows& x, Arithmetic arithmetic, int hidden) {
   const DType dtype = x.values.dtype;
   const bool same_type = arithmetic.a8 ? arithmetic.format == Format::fp8 && dtype == DType::fp8 &&
                                              x.scales.dtype == DType::fp32
-                                       : !arithmetic.decodes() && dtype == DType::bf16;
+                                       : arithmetic.format == Format::bf16 && dtype == DType::bf16;
   return same_type && x.values.is_aligned(16) && hidden % arithmetic.step_cols() == 0 &&
          x.slab_rows == 0 && (x.values.row_stride | x.scales.col_stride) >> 31 == 0;
 }
@@ -155,9 +160,10 @@ int max_chunk_tokens(const core::Layer& given, Precision precision, int top_k) {
   const core::Layer layer = as_tiled(given, precision);
   const Arithmetic arithmetic = arithmetic_of(layer, precision);
   const std::int64_t step_bytes = std::int64_t{kStepCols} * arithmetic.activation_bytes();
-  const std::int64_t scale_bytes = arithmetic.a8 ? sizeof(float) : 0;
-  const std::int64_t slot_bytes = steps(layer.hidden()) * scale_bytes +
-                                  steps(layer.intermediate()) * (step_bytes + scale_bytes) +
+  const std::int64_t scales =
+      scale_count(arithmetic, layer.hidden()) + scale_count(arithmetic, layer.intermediate());
+  const std::int64_t slot_bytes = scales * std::int64_t{sizeof(float)} +
+                                  steps(layer.intermediate()) * step_bytes +
                                   core::round_up(layer.hidden(), kTileOutputs) * std::int64_t{2};
   const std::int64_t token_bytes = steps(layer.hidden()) * step_bytes + top_k * slot_bytes;
   return std::min(static_cast<int>(core::kMaxChunkBytes / token_bytes),
@@ -200,7 +206,13 @@ void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
                         x.scales.col_stride};
   }
   prepare(queue, params, !ready);
-  (arithmetic.a8 ? gemm_a8 : gemm_a16)(queue, params);
+  if (arithmetic.scales_rows()) {
+    gemm_scaled(queue, params);
+  } else if (arithmetic.weight_bits() == 4) {
+    gemm_four_bit(queue, params);
+  } else {
+    gemm_bf16(queue, params);
+  }
   combine(queue, params, (schedule.bands - 1) * schedule.band_tiles() * kTileOutputs);
 }
 

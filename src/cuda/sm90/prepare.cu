@@ -3,8 +3,7 @@
 // One launch does both, in different blocks. A large batch adds a launch before it that counts, and
 // x in sorted order is staged by a launch after it. Memory traffic limits the staging.
 #include "cuda/dependency.cuh"
-#include "cuda/octet.cuh"
-#include "cuda/sm90/params.h"
+#include "cuda/sm90/intermediates.cuh"
 #include "cuda/sort.cuh"
 
 namespace octomoe::cuda::sm90 {
@@ -64,8 +63,8 @@ __device__ bool is_needed(const Params& params, int token) {
   return __any_sync(kAllLanes, needed);
 }
 
-/// One warp's piece of a row of x, in FP8, INT8 or BF16. FP8 input that stays FP8 keeps its codes
-/// and its scales.
+/// One warp's piece of a row of x, in FP8, INT8, FP16 or BF16. FP8 input that stays FP8 keeps its
+/// codes and its scales.
 template <Format kFormat>
 class Piece {
  public:
@@ -104,19 +103,15 @@ class Piece {
 
   __device__ __forceinline__ void store(const Params& params, int row) const {
     const Activations& target = params.buffers.x;
-    std::uint8_t* start = target.codes + row * target.stride;
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
       const int col = first_col_ + i * kWarpOctetCols;
       if (col / kStepCols * kStepCols >= params.layer.hidden()) continue;
       if constexpr (kIsBf16) {
-        store_in_order(reinterpret_cast<std::uint32_t*>(start), params.arithmetic.order(), col,
-                       octets_[i]);
+        store_in_order(reinterpret_cast<std::uint32_t*>(target.codes + row * target.stride),
+                       params.arithmetic.order(), col, octets_[i]);
       } else {
-        *reinterpret_cast<uint2*>(start + col) = octets_[i].codes;
-        if (col % kStepCols != 0) continue;
-        target.scales[row * target.scale_row_stride + col / kStepCols * target.scale_step_stride] =
-            octets_[i].scale;
+        store_quantized(target, row, col, octets_[i]);
       }
     }
   }
@@ -141,7 +136,7 @@ class Piece {
 
   int token_;
   int first_col_;
-  std::conditional_t<kIsBf16, uint4, QuantizedOctet> octets_[kOctets];
+  std::conditional_t<kIsBf16, uint4, QuantizedOctet<kFormat>> octets_[kOctets];
 };
 
 __global__ void __launch_bounds__(kSortThreads, 1)
@@ -221,10 +216,12 @@ void prepare_as(const Queue& queue, const Params& params, bool stage_x) {
 }  // namespace
 
 void prepare(const Queue& queue, const Params& params, bool stage_x) {
-  if (!params.arithmetic.a8) return prepare_as<Format::bf16>(queue, params, stage_x);
-  if (params.arithmetic.format == Format::int8)
-    return prepare_as<Format::int8>(queue, params, stage_x);
-  prepare_as<Format::fp8>(queue, params, stage_x);
+  switch (params.arithmetic.scales_rows() ? params.arithmetic.format : Format::bf16) {
+    case Format::fp8: return prepare_as<Format::fp8>(queue, params, stage_x);
+    case Format::int8: return prepare_as<Format::int8>(queue, params, stage_x);
+    case Format::fp16: return prepare_as<Format::fp16>(queue, params, stage_x);
+    default: return prepare_as<Format::bf16>(queue, params, stage_x);
+  }
 }
 
 }  // namespace octomoe::cuda::sm90

@@ -44,14 +44,14 @@ struct NarrowBf16Tile : NarrowTile<kRows> {
   }
 };
 
-/// A lane decodes 16 bytes (32 of FP16) of each of four weight rows in a step. It decodes for the
+/// A lane decodes 16 bytes of each of four weight rows in a step. It decodes for the
 /// next wgmmas while the last ones run.
 template <class F, bool kZeros, int kRows>
 class DecodingTile : public NarrowTile<kRows> {
   static constexpr Format kFormat = F::kFormat;
   static constexpr Arithmetic kArithmetic{kFormat, false};
   static constexpr int kSlices = kArithmetic.step_cols() / 16;
-  static constexpr int kWords = kArithmetic.weight_bytes() / 16;
+  static constexpr int kWords = 4;
 
  public:
   using NarrowTile<kRows>::sums;
@@ -104,12 +104,8 @@ class DecodingTile : public NarrowTile<kRows> {
                                                     std::uint32_t (&words)[kWords]) {
     const auto* source = reinterpret_cast<const uint4*>(
         stage.bytes + kSteps * Stage::weights({kFormat, false}, row));
-#pragma unroll
-    for (int i = 0; i < kWords / 4; ++i) {
-      const int word = (4 * step + lane_in_quad()) * (kWords / 4) + i;
-      reinterpret_cast<uint4*>(words)[i] =
-          source[kSteps * kWords == 4 ? word : word ^ quad_index()];
-    }
+    const int word = 4 * step + lane_in_quad();
+    *reinterpret_cast<uint4*>(words) = source[kDoubled ? word ^ quad_index() : word];
   }
 
   template <int kCount>
@@ -150,7 +146,7 @@ class DecodingTile : public NarrowTile<kRows> {
 
 /// `kZeros` is whether the weights have zero points of their own.
 template <class F, bool kZeros>
-struct A16Tiles {
+struct Bf16Tiles {
   static constexpr Format kFormat = F::kFormat;
   static constexpr bool kA8 = false;
   template <int kRows>

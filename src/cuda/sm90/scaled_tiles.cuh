@@ -1,5 +1,5 @@
-// The tiles for 8-bit weights and activations. Each step's products move to FP32 sums, where the
-// scales change.
+// The tiles for activations that are scaled into the weights' type: FP8, INT8 or FP16. Each step's
+// products move to FP32 sums, where the scales change. FP16 weights have none of their own.
 #pragma once
 
 #include <type_traits>
@@ -10,12 +10,22 @@
 namespace octomoe::cuda::sm90 {
 
 template <Format kFormat>
-using Product = std::conditional_t<kFormat == Format::fp8, float, int>;
+using Product = std::conditional_t<kFormat == Format::int8, int, float>;
+
+template <Format kFormat, int kCount>
+__device__ __forceinline__ void multiply_step(Product<kFormat> (&products)[kCount], uint2 a,
+                                              uint2 b) {
+  if constexpr (kFormat == Format::fp16) {
+    multiply_fp16(products, a, b);
+  } else {
+    multiply_block(products, a, b);
+  }
+}
 
 /// The tensor cores are the limit. A warpgroup waits for each half's product and scales it into its
 /// sums while the other warpgroup's product runs.
 template <Format kFormat>
-struct WideA8Tile : WideTile {
+struct WideScaledTile : WideTile {
   using WideTile::WideTile;
 
   Product<kFormat> products[kCount] = {};
@@ -23,11 +33,13 @@ struct WideA8Tile : WideTile {
   __device__ __forceinline__ void add(const Step& step) {
     const uint2 rows = rows_descriptor(step.stage);
     const float row_scale[2] = {step.row_scales[row(0)], step.row_scales[row(2)]};
-    const float4 weights = *reinterpret_cast<const float4*>(step.weight_scales);
+    const float4 weights = kFormat == Format::fp16
+                               ? make_float4(1, 1, 1, 1)
+                               : *reinterpret_cast<const float4*>(step.weight_scales);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       begin_multiplies();
-      multiply_block(
+      multiply_step<kFormat>(
           products, rows,
           descriptor(shared_address(step.stage.bytes) + half * kHalfOutputs * kPanelBytes));
       finish_multiplies();
@@ -53,7 +65,7 @@ struct WideA8Tile : WideTile {
 
 /// Weight traffic is the limit.
 template <Format kFormat, int kRows>
-struct NarrowA8Tile : NarrowTile<kRows> {
+struct NarrowScaledTile : NarrowTile<kRows> {
   using NarrowTile<kRows>::NarrowTile;
   using NarrowTile<kRows>::kCount;
 
@@ -63,13 +75,14 @@ struct NarrowA8Tile : NarrowTile<kRows> {
     begin_multiplies();
 #pragma unroll
     for (int set = 0; set < 2; ++set) {
-      multiply_block(products[set], this->weights_descriptor(step.stage, set),
-                     this->rows_descriptor(step.stage));
+      multiply_step<kFormat>(products[set], this->weights_descriptor(step.stage, set),
+                             this->rows_descriptor(step.stage));
     }
     float scales[2][kCount / 2];
 #pragma unroll
     for (int set = 0; set < 2; ++set) {
-      const float weight = step.weight_scales[this->first_output(set) / kScaleRows];
+      const float weight =
+          kFormat == Format::fp16 ? 1 : step.weight_scales[this->first_output(set) / kScaleRows];
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {
         const float2 pair = *reinterpret_cast<const float2*>(step.row_scales + this->row(i));
@@ -93,12 +106,12 @@ struct NarrowA8Tile : NarrowTile<kRows> {
 };
 
 template <Format kWeights>
-struct A8Tiles {
+struct ScaledTiles {
   static constexpr Format kFormat = kWeights;
-  static constexpr bool kA8 = true;
+  static constexpr bool kA8 = kFormat != Format::fp16;
   template <int kRows>
-  using Tile =
-      std::conditional_t<kRows == kTileRows, WideA8Tile<kFormat>, NarrowA8Tile<kFormat, kRows>>;
+  using Tile = std::conditional_t<kRows == kTileRows, WideScaledTile<kFormat>,
+                                  NarrowScaledTile<kFormat, kRows>>;
 };
 
 }  // namespace octomoe::cuda::sm90
