@@ -76,12 +76,9 @@ const Engine& Level::engine_for(const core::Layer& layer, bool few_rows) const {
     return !matrix->scales.constant_over_cols(core::facts_of(matrix->format).bits == 4 ? 32 : 128);
   };
   if (std::ranges::any_of(matrices, needs_fp32, &core::Matrix::format)) return *fp32;
-  // With about a row for each expert, decoding FP32 in registers is up to 2.4 times as fast as BF16
-  // panels. AMX's keep up with memory for FP8 and BF16. AMD's kernel has a stream of its own, but
-  // not for fine scales.
-  const bool streams = has_tiles() ? !layer.has_only(Format::fp8) && !layer.has_only(Format::bf16)
-                                   : std::ranges::any_of(matrices, has_fine_scales);
-  if (few_rows && streams) return *fp32;
+  // With about a row for each expert, decoding in registers is up to 2.4 times as fast as panels.
+  // The BF16 kernels do that only for coarse scales, and the INT8 kernel never.
+  if (few_rows) return std::ranges::any_of(matrices, has_fine_scales) ? *fp32 : *fastest;
   if (!std::ranges::all_of(matrices, sums_in_integers) || layer.h_lead() != 0) return *fastest;
   return engine_for(layer.down.format, layer.precision);
 }

@@ -106,30 +106,25 @@ def test_long_rows_with_a_zero_point_for_each_group(backend, tokens, hidden):
     assert_right(make_case(backend, format="int4", scales=(1, 32), zero="each", **sizes))
 
 
-@pytest.mark.parametrize("format", ["fp8", "int4"])
-def test_amx_leaves_the_fewest_rows_of_some_formats_to_vectors(format):
-    if _native.cpu_isa() != "amx":
-        pytest.skip("this CPU has no amx")
-    case = make_case(Backend("cpu", "a16"), tokens=2, format=format)
-    few, more = (case.experts.explain(tokens, 2).kernel for tokens in (2, 3))
-    assert (few, more) == ("cpu_amx_bf16" if format == "fp8" else "cpu_avx512", "cpu_amx_bf16")
+@pytest.mark.parametrize(
+    ("format", "group", "fine"),
+    [("fp8", 128, False), ("fp8", 32, True), ("int4", 32, False), ("int4", 16, True)],
+)
+def test_bf16_kernels_leave_the_fewest_rows_with_fine_scales_to_fp32(format, group, fine):
+    case = make_case(Backend("cpu", "a16"), tokens=2, format=format, scales=(1, group))
+    kernel = case.experts.explain(3, 2).kernel
+    if not kernel.endswith("bf16"):
+        pytest.skip("this CPU has no fast BF16 products")
+    assert case.experts.explain(2, 2).kernel == ("cpu_avx512" if fine else kernel)
     assert_right(case)
 
 
-@pytest.mark.parametrize(
-    ("format", "group", "kernel"),
-    [
-        ("fp8", 128, "cpu_avx512_bf16"),
-        ("fp8", 32, "cpu_avx512"),
-        ("int4", 32, "cpu_avx512_bf16"),
-        ("int4", 16, "cpu_avx512"),
-    ],
-)
-def test_amd_leaves_the_fewest_rows_with_fine_scales_to_fp32(format, group, kernel):
-    case = make_case(Backend("cpu", "a16"), tokens=2, format=format, scales=(1, group))
-    if case.experts.explain(3, 2).kernel != "cpu_avx512_bf16":
-        pytest.skip("this CPU has no fast BF16 dot product")
-    assert case.experts.explain(2, 2).kernel == kernel
+def test_amx_multiplies_all_but_the_fewest_rows_of_int8_as_integers():
+    if _native.cpu_isa() != "amx":
+        pytest.skip("this CPU has no amx")
+    case = make_case(Backend("cpu", "a8"), tokens=2, format="int8")
+    few, more = (case.experts.explain(tokens, 2).kernel for tokens in (2, 3))
+    assert (few, more) == ("cpu_amx_bf16", "cpu_amx_int8")
     assert_right(case)
 
 

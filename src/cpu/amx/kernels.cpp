@@ -9,6 +9,7 @@
 
 #include "cpu/amx/tiles.h"
 #include "cpu/avx512/bf16.h"
+#include "cpu/avx512/bf16_stream.h"
 #include "cpu/avx512/vectors.h"
 #include "cpu/isa.h"
 #include "cpu/vector/make_engine.h"
@@ -99,8 +100,11 @@ OCTOMOE_INLINE void in_passes(const Product& product, Ahead& place) {
 }
 
 struct Bf16Math : Bf16Values<Amx> {
-  /// With one pass the sums stay in their tiles, and a narrow panel lets decoding overlap them.
-  static int panel_cols(const Inputs& inputs) { return inputs.count <= kPassInputs ? 256 : 512; }
+  /// With one pass the sums stay in their tiles, and a narrow panel lets decoding overlap them. But
+  /// each four-bit panel starts by reading every row's scales.
+  static int panel_cols(const Inputs& inputs, int bits) {
+    return inputs.count <= kPassInputs && bits != 4 ? 128 : 512;
+  }
 
   static void multiply(const Product& product, Ahead& ahead) {
     in_passes<Bf16Math>(product, ahead);
@@ -137,7 +141,7 @@ struct Int8Math {
 
   static constexpr int words(int cols) { return cols / kStepCols * (kCodeWords + 1); }
   static constexpr int padded_cols(int cols) { return core::round_up(cols, kStepCols); }
-  static int panel_cols(const Inputs& /*inputs*/) { return 4 * kStepCols; }
+  static int panel_cols(const Inputs& /*inputs*/, int /*bits*/) { return 4 * kStepCols; }
 
   /// The values are those of codes. A code cannot be NaN, so the scale is instead.
   static void encode(const float* values, int /*count*/, float scale, Word* out) {
@@ -233,9 +237,28 @@ constexpr Engine tile_engine(const char* name, double (*spin)()) noexcept {
   return engine;
 }
 
+void multiply_tile(const Tile& tile, const Inputs& inputs, const Word* const* rows,
+                   Upcoming& upcoming, Scratch& scratch) {
+  if (inputs.in_lanes) return Panels<Bf16Math>::multiply(tile, inputs, rows, upcoming, scratch);
+  if (Bf16Stream<Bf16Math>::serves(tile, inputs.count)) {
+    return Bf16Stream<Bf16Math>::multiply(tile, rows, inputs.count, upcoming, scratch);
+  }
+  // One row is its own bundle.
+  const Inputs lanes = {inputs.count == 1 ? inputs.data : nullptr, inputs.row_words, inputs.count,
+                        true};
+  Panels<Bf16Math>::multiply(tile, lanes, rows, upcoming, scratch);
+}
+
+constexpr Engine bf16_engine() noexcept {
+  Engine engine = tile_engine<Bf16Math>("cpu_amx_bf16", spin_tiles<false>);
+  engine.most_dotted = 4;  // Up to here, streaming the weights past vector registers is faster.
+  engine.multiply = multiply_tile;
+  return engine;
+}
+
 }  // namespace
 
-const Engine kAmxBf16 = tile_engine<Bf16Math>("cpu_amx_bf16", spin_tiles<false>);
+const Engine kAmxBf16 = bf16_engine();
 const Engine kAmxInt8 = tile_engine<Int8Math>("cpu_amx_int8", spin_tiles<true>);
 
 }  // namespace octomoe::cpu

@@ -13,7 +13,7 @@ namespace {
 struct Avx512 : Avx512Vectors {};
 
 struct Bf16Math : Bf16Values<Avx512> {
-  static int panel_cols(const Inputs& /*inputs*/) { return 2 * kPanelWords; }
+  static int panel_cols(const Inputs& /*inputs*/, int /*bits*/) { return 2 * kPanelWords; }
 
   /// Zen 4 works on 256 bits at a time. GCC would add moves round the intrinsic's casts.
   static OCTOMOE_INLINE Vector dot_half(Vector a, Vector b, Vector c) {

@@ -22,7 +22,9 @@ struct Fp32Math {
   static constexpr int padded_cols(int cols) {
     return core::round_up(cols, kLineWords) + kLineWords;
   }
-  static int panel_cols(const Inputs& inputs) { return inputs.in_lanes ? 128 : kPanelWords; }
+  static int panel_cols(const Inputs& inputs, int /*bits*/) {
+    return inputs.in_lanes ? 128 : kPanelWords;
+  }
 
   static OCTOMOE_INLINE Vector dot(Vector a, Vector b, Vector c) {
     return Isa::multiply_add(a, b, c);

@@ -8,7 +8,7 @@
 //   Isa                                 see floats.h
 //   words(cols), padded_cols(cols)      what activations take, and the columns that they pad to
 //   encode(values, count, scale, out)   FP32 values, times `scale`, as words
-//   panel_cols(inputs)                  how much of a row to decode at once
+//   panel_cols(inputs, bits)            how much of a row of such codes to decode at once
 //   decode(columns, ahead)              fills a strip's part of the panel, and pads it with zeros
 //   multiply(product, ahead)            adds the panel's part to the sums
 #pragma once
@@ -95,7 +95,7 @@ class Panels {
 
   static OCTOMOE_INLINE void multiply_block(const Tile& tile, int first_strip, int begin, int end,
                                             const Runs& next, Product& product, Word* panel) {
-    const int step = Math::panel_cols(product.inputs);
+    const int step = Math::panel_cols(product.inputs, core::facts_of(tile.matrix->format).bits);
     const int share = core::ceil_div(next.lines(), core::ceil_div(end - begin, step));
     const int row_lines = (share / 2 + kBlockRows / 2) / kBlockRows;
     Ahead ahead = next.start();
