@@ -42,16 +42,21 @@ class Lifts {
       for (std::uint32_t& scale : scales) scale = __float_as_uint(scale_from_word(scale, type));
     } else {
       to_pairs(scales, kMxfp4 ? DType::e8m0 : type);
-      std::uint32_t probe = multiply_pairs(scales[0], lifts_[0]);
+      std::uint32_t lifted[kCount];
+      const auto lift = [&] {
 #pragma unroll
-      for (int i = 1; i < kCount; ++i) {
-        probe = fma_pairs(probe, 0, multiply_pairs(scales[i], lifts_[i % kRows]));
-      }
+        for (int i = 0; i < kCount; ++i) lifted[i] = multiply_pairs(scales[i], lifts_[i % kRows]);
+      };
+      lift();
+      std::uint32_t probe = lifted[0];
+#pragma unroll
+      for (int i = 1; i < kCount; ++i) probe = fma_pairs(probe, 0, lifted[i]);
       if (__any_sync(kAllLanes, (~probe & 0x7F80) == 0)) [[unlikely]] {
         lower(scales, rescale);
+        lift();
       }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scales[i] = multiply_pairs(scales[i], lifts_[i % kRows]);
+      for (int i = 0; i < kCount; ++i) scales[i] = lifted[i];
     }
   }
 

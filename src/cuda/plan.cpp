@@ -40,11 +40,16 @@ bool may_decode(const core::Layer& layer) {
 /// at most once more, for a few experts.
 bool decode_is_as_fast(const core::Layer& layer, int tokens, int top_k) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
-  // They expand MXFP4 more slowly, which on an H100 outweighs their start from about here.
-  constexpr double kMostMxfp4Weights = 6e8;
-  const double weights = 3.0 * static_cast<double>(slots) * layer.hidden() * layer.intermediate() *
-                         layer.experts() / static_cast<double>(layer.subset.total);
-  if (layer.down.format == Format::mxfp4 && weights > kMostMxfp4Weights) return false;
+  // They expand four-bit weights more slowly, which outweighs their start from about here. With
+  // zero points wgmma is no quicker at it.
+  constexpr double kMostFourBitWeights = 3e8;
+  const double used =
+      std::min(static_cast<double>(slots) / static_cast<double>(layer.subset.total), 1.0);
+  const double weights = 3 * used * layer.experts() * layer.hidden() * layer.intermediate();
+  if (core::facts_of(layer.down.format).bits == 4 && layer.down.zeros.data == nullptr &&
+      weights > kMostFourBitWeights && workhorse(layer).obstacle == nullptr) {
+    return false;
+  }
   const int mean = tokens <= 16 ? 4 : 2;
   return slots <= std::min<std::int64_t>(256, mean * layer.subset.total);
 }

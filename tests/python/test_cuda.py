@@ -1,5 +1,7 @@
 """What only a GPU has: the planner's choices, graphs and streams, and the full-size layers."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -156,6 +158,49 @@ def test_few_rows_of_four_bit_weights(cuda, name, tokens, pair_blocks):
         Backend(cuda, "a16"), tokens=tokens, hidden=3360, intermediate=256, **FAST_FORMATS[name]
     )
     assert_combining_early_changes_no_bit(case, pair_blocks)
+
+
+@pytest.mark.parametrize(("lead", "padding"), [(0, 0), (1, 0), (3, 1), (2, 3)])
+@pytest.mark.parametrize("layout", ["gate_up", "interleaved", "ungated"])
+@pytest.mark.parametrize(
+    ("format", "scales", "dtype"),
+    [
+        ("mxfp4", (1, 32), torch.uint8),
+        ("int4", (1, 32), torch.bfloat16),
+        ("int4", (1, 32), torch.float32),
+        ("int4", (1, 64), torch.uint8),
+        ("int4", (1, 128), torch.float16),
+        ("int4", (1, 128), torch.uint8),
+        ("int4", (1, 96), torch.bfloat16),
+        ("int4", "channel", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_four_bit_scales_may_start_anywhere(cuda, format, scales, dtype, layout, lead, padding):
+    """Few rows get them in whole words, whose other bytes are NaN here."""
+    ids = torch.repeat_interleave(torch.tensor([17, 1, 8, 9, 16, 3]))
+    sizes = {"tokens": len(ids), "experts": 6, "top_k": 1, "hidden": 928, "intermediate": 416}
+    case = make_case(
+        Backend(cuda, "a16"),
+        layout=layout,
+        format=format,
+        scales=scales,
+        scale_dtype=dtype,
+        **sizes,
+    )
+
+    def moved(weight):
+        shape = weight.scale.shape
+        row = shape[2] + padding
+        size = lead + shape[0] * shape[1] * row - padding
+        memory = torch.full((size * dtype.itemsize,), 0xFF, dtype=torch.uint8, device=cuda)
+        scale = memory.view(dtype).as_strided(shape, (shape[1] * row, row, 1), lead)
+        return dataclasses.replace(weight, scale=scale.copy_(weight.scale))
+
+    case.change_experts(gate_up=moved(case.experts.gate_up), down=moved(case.experts.down))
+    case.ids = ids[:, None].to(cuda)
+    assert case.experts.explain(len(ids), 1).kernel == "sm90_wgmma"
+    assert_right(case)
 
 
 def test_an_unknown_isa(cuda, monkeypatch):

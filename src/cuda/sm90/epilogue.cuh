@@ -22,7 +22,7 @@ __device__ __forceinline__ void transform(float (&values)[kCount], Function func
 /// The same in a rolled loop, for a long function. Registers cannot be indexed, so they rotate.
 template <int kCount, class Function>
 __device__ __forceinline__ void transform_compactly(float (&values)[kCount], Function function) {
-  constexpr int kTurn = kCount / 8;
+  constexpr int kTurn = (kCount + 7) / 8;
 #pragma unroll 1
   for (int done = 0; done < kCount; done += kTurn) {
     float results[kTurn];

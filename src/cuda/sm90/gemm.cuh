@@ -32,52 +32,37 @@ inline constexpr int kMathRegisters = 224;
 template <class Tiles, int kRows>
 __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& shared,
                                               const Item& item, int warp, Ring<kStages>& stages) {
+  using Tile = Tiles::template Tile<kRows>;
+  constexpr bool kDoubled =
+      Arithmetic{Tiles::kFormat, Tiles::kA8}.doubles_steps() && kRows <= kMaxDoubledRows;
   const int steps = uniform(item.steps);
   const int output_tiles = uniform(item.output_tiles);
   const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
-  for (int output_tile = 0; output_tile < output_tiles; ++output_tile) {
-    typename Tiles::template Tile<kRows> tile({params, item, phase, output_tile, warp});
+  const auto multiply = [&](Tile& tile, int output_tile) __attribute__((always_inline)) {
     stages.count = uniform(stages.count);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, stages.advance()) {
+    for (int step = 0; step < steps; step += kDoubled ? 2 : 1, stages.advance()) {
       const unsigned stage = stages.index();
       shared.stage_full[stage].wait(stages.filled());
       tile.add({shared.stages[stage], shared.row_scales[stage],
                 item.weight_scales[Tiles::kA8 ? output_tile * steps + step : 0],
-                shared.stage_empty[stage]});
+                shared.stage_empty[stage], step + 1 < steps});
     }
     if constexpr (requires { tile.complete(); }) tile.complete();
     finish_tile<Tiles>(params, shared, item, output_tile, tile);
-  }
-}
-
-/// The same for few rows, which may have two steps in a stage. Those tiles can be a single stage,
-/// so each starts reading its scales during the one before.
-template <class Tiles, int kRows>
-__device__ __forceinline__ void multiply_few(const GemmParams& params, Shared& shared,
-                                             const Item& item, int warp, Ring<kStages>& stages) {
-  if constexpr (Arithmetic{Tiles::kFormat, Tiles::kA8}.doubles_steps()) {
-    using Tile = Tiles::template Tile<kRows>;
-    const int steps = uniform(item.steps);
-    const int last = uniform(item.output_tiles) - 1;
-    const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
+  };
+  if constexpr (requires { requires Tile::kStartsEarly; }) {
     Tile next({params, item, phase, 0, warp});
-    for (int output_tile = 0; output_tile <= last; ++output_tile) {
+    for (int output_tile = 0; output_tile < output_tiles; ++output_tile) {
       Tile tile = next;
-      next = Tile({params, item, phase, min(output_tile + 1, last), warp});
-      stages.count = uniform(stages.count);
-#pragma unroll 1
-      for (int step = 0; step < steps; step += 2, stages.advance()) {
-        const unsigned stage = stages.index();
-        shared.stage_full[stage].wait(stages.filled());
-        tile.add({shared.stages[stage], nullptr, nullptr, shared.stage_empty[stage]},
-                 step + 1 < steps);
-      }
-      tile.complete();
-      finish_tile<Tiles>(params, shared, item, output_tile, tile);
+      next = Tile({params, item, phase, min(output_tile + 1, output_tiles - 1), warp});
+      multiply(tile, output_tile);
     }
   } else {
-    multiply_item<Tiles, kRows>(params, shared, item, warp, stages);
+    for (int output_tile = 0; output_tile < output_tiles; ++output_tile) {
+      Tile tile({params, item, phase, output_tile, warp});
+      multiply(tile, output_tile);
+    }
   }
 }
 
@@ -98,10 +83,12 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared&
     } else if (rows > kMaxDoubledRows ||
                (kDoubles && rows > 0 && !may_double_steps(params, rows))) {
       multiply_item<Tiles, kMaxNarrowRows>(params, shared, item, warp, stages);
-    } else if (rows > 16) {
-      multiply_few<Tiles, kMaxDoubledRows>(params, shared, item, warp, stages);
-    } else if (rows > 0) {
-      multiply_few<Tiles, 16>(params, shared, item, warp, stages);
+    } else if (rows > 16 || (Tiles::kStagesScales && rows > 0 && !params.stages_scales)) {
+      multiply_item<Tiles, kMaxDoubledRows>(params, shared, item, warp, stages);
+    } else if (rows > (Tiles::kStagesScales ? kWarpRows : 0)) {
+      multiply_item<Tiles, 16>(params, shared, item, warp, stages);
+    } else if constexpr (Tiles::kStagesScales) {
+      if (rows > 0) multiply_item<Tiles, kWarpRows>(params, shared, item, warp, stages);
     }
     shared.item_done[items.index()].arrive_as_warp();
     if (phase == Phase::stop) return;
@@ -125,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == 0) {
       schedule_items<Tiles::kA8>(params, shared);
     } else if (warp >= 2) {
-      load_items<Tiles::kFormat, Tiles::kA8>(params, shared, warp - 2);
+      load_items<Tiles>(params, shared, warp - 2);
     } else if (lane_index() == 0) {
       publish_items(params, shared);
     }

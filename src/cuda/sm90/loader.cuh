@@ -11,6 +11,7 @@
 #include "cuda/sm90/cluster.cuh"
 #include "cuda/sm90/combine_item.cuh"
 #include "cuda/sm90/shared.cuh"
+#include "cuda/sm90/staged_scales.cuh"
 
 namespace octomoe::cuda::sm90 {
 
@@ -48,7 +49,8 @@ class RowLoader {
 #pragma unroll
     for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
       const int done = i * kRowsAtOnce;
-      if ((done == 16 || done % 32 == 0) && done != 0 && done >= rows_) break;
+      const bool may_stop = done == 16 || done % (kRows == kTileRows ? 32 : kWarpRows) == 0;
+      if (may_stop && done != 0 && done >= rows_) break;
       copy_16(target + done * kPanelBytes,
               codes_ + panel * kPanelBytes + std::uint64_t{sources_[i]} * stride_, policy);
     }
@@ -83,8 +85,10 @@ class RowLoader {
 };
 
 /// `half` is which of the loader warps this is.
-template <Format kFormat, bool kA8>
+template <class Tiles>
 __device__ __forceinline__ void load_items(const GemmParams& params, Shared& shared, int half) {
+  constexpr Format kFormat = Tiles::kFormat;
+  constexpr bool kA8 = Tiles::kA8;
   constexpr Arithmetic kArithmetic{kFormat, kA8};
   constexpr int kWeightBytes = kArithmetic.weight_bytes();
   constexpr int kPanels = kArithmetic.panels();
@@ -127,6 +131,8 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     stages.count = uniform(stages.count);
     shared_stages.count = uniform(shared_stages.count);
 
+    const bool staged =
+        Tiles::kStagesScales && params.stages_scales && uniform(item.rows) <= kMaxStagedRows;
 #pragma unroll 1
     for (int byte = 0; doubled && left > 0; --left, stages.advance()) {
       Stage& stage = shared.stages[stages.index()];
@@ -144,6 +150,10 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
         rows.template load_codes<kMaxDoubledRows>(stage, Stage::doubled_panel(panel), panel,
                                                   row_policy);
       }
+      if (staged) {
+        const ScaleRuns& runs = operand.scale_runs;
+        stage_scales(runs, stage, half, expert, output, byte / kPanelBytes * runs.stage_bytes);
+      }
       full.arrive_after_copies();
       byte += 2 * kWeightBytes;
       rows.advance(2);
@@ -153,6 +163,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
         output += kTileOutputs;
       }
     }
+    if (doubled) continue;
 #pragma unroll 1
     for (int byte = 0; left > 0; --left, stages.advance()) {
       Stage& stage = shared.stages[stages.index()];

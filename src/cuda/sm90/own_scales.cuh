@@ -1,5 +1,5 @@
-// The scales and zero points of the four weight rows that a lane decodes, two in each set. They
-// have no room in a stage, so the lane reads them itself, a stage ahead.
+// The scales and zero points of the four weight rows that a lane decodes, two in each set. Where
+// they have no room in a stage, the lane reads them itself, a stage ahead.
 #pragma once
 
 #include "cuda/expander.cuh"
@@ -15,6 +15,18 @@ __device__ __forceinline__ std::uint32_t load_word(const Bits* source) {
   std::uint32_t word;
   asm volatile("ld.global.u%2 %0, [%1];" : "=r"(word) : "l"(source), "n"(8 * sizeof(Bits)));
   return word;
+}
+
+/// Calls visit with an unsigned integer as wide as such a scale.
+template <class Visit>
+__device__ __forceinline__ void with_scale_bits(DType type, Visit visit) {
+  if (type == DType::fp32) {
+    visit(std::uint32_t{});
+  } else if (type == DType::e8m0) {
+    visit(std::uint8_t{});
+  } else {
+    visit(std::uint16_t{});
+  }
 }
 
 /// A stage is `kSteps` steps. Gate and up lay out their scales alike, so only where they start
@@ -46,7 +58,8 @@ class OwnScales {
 
   /// Gives those of this stage, and starts reading the next's. `rescale` is as in Lifts.
   template <class Rescale>
-  __device__ __forceinline__ void take(Expander<F, kZeros> (&expanders)[kSteps][kOwnRows],
+  __device__ __forceinline__ void take(const Stage&,
+                                       Expander<F, kZeros> (&expanders)[kSteps][kOwnRows],
                                        Rescale rescale) {
     lifts_.convert(scale_bits_, scale_type(), rescale);
 #pragma unroll
@@ -80,20 +93,13 @@ class OwnScales {
     const auto index = [&](const unsigned (&rows)[kOwnRows], unsigned col_stride, int i) {
       return rows[i % kOwnRows] + blocks[i / kOwnRows] * col_stride;
     };
-    const auto load_as = [&]<class Bits>(Bits) {
+    with_scale_bits(scale_type(), [&]<class Bits>(Bits) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         scale_bits_[i] = load_word(static_cast<const Bits*>(matrix(i).scales.data) +
                                    index(scale_index_, first_->scales.col_stride, i));
       }
-    };
-    if (scale_type() == DType::fp32) {
-      load_as(std::uint32_t{});
-    } else if (scale_type() == DType::e8m0) {
-      load_as(std::uint8_t{});
-    } else {
-      load_as(std::uint16_t{});
-    }
+    });
 #pragma unroll
     for (int i = 0; kZeros && i < kCount; ++i) {
       zero_bytes_[i] =

@@ -23,6 +23,8 @@ namespace octomoe::cuda::sm90 {
 inline constexpr int kTileRows = 128;       ///< Sorted rows in a tile, at most.
 inline constexpr int kMaxNarrowRows = 64;   ///< More rows make a wide tile.
 inline constexpr int kMaxDoubledRows = 32;  ///< A stage has room for two steps of so many.
+inline constexpr int kMaxStagedRows = 16;   ///< With so many, also for the weights' scales.
+inline constexpr int kWarpRows = 8;         ///< Those of one mma.sync.
 inline constexpr int kHalfOutputs = 128;    ///< Weight rows in each half of a tile.
 inline constexpr int kTileOutputs = 2 * kHalfOutputs;
 inline constexpr int kStepCols = core::kActivationBlock;  ///< At most.
@@ -124,11 +126,28 @@ struct Units {
   int steps;  ///< Of every item, so that both blocks of a cluster stay at the same stage.
 };
 
+/// A matrix's scales, if each row's are consecutive: see staged_scales.cuh. All counts are bytes.
+struct ScaleRuns {
+  const std::uint8_t* data;  ///< The start of the word that holds the first.
+  unsigned first;
+  unsigned end;
+  unsigned expert_stride;
+  unsigned row_stride;
+  unsigned size;  ///< Of one scale.
+  unsigned row_bytes;
+  unsigned stage_bytes;  ///< From one stage's first scale to the next's: whole words, or none.
+
+  [[nodiscard]] OCTOMOE_INLINE unsigned offset(unsigned expert, unsigned row) const {
+    return first + expert * expert_stride + row * row_stride;
+  }
+};
+
 /// A weight matrix, as the GEMM kernel reads it.
 struct Operand {
   CUtensorMap map;          ///< [experts, rows, cols].
   CUtensorMap doubled_map;  ///< The same, for two steps at once.
   core::Matrix matrix;
+  ScaleRuns scale_runs;  ///< With null data if they cannot be staged.
   core::Divisor steps;
   /// The rows and columns of zeros that come before the matrix, so that tiles and steps start where
   /// a shard's scale blocks do. Params::layer counts them in its sizes.
@@ -146,6 +165,7 @@ struct GemmParams : Params {
   /// Rows in sorted order. A box is one panel of half a tile.
   CUtensorMap x_map;
   CUtensorMap h_map;
+  bool stages_scales;  ///< Whether every operand has ScaleRuns.
 };
 
 void prepare(const Queue& queue, const Params& params, bool stage_x);

@@ -109,6 +109,7 @@ template <Format kWeights>
 struct ScaledTiles {
   static constexpr Format kFormat = kWeights;
   static constexpr bool kA8 = kFormat != Format::fp16;
+  static constexpr bool kStagesScales = false;
   template <int kRows>
   using Tile = std::conditional_t<kRows == kTileRows, WideScaledTile<kFormat>,
                                   NarrowScaledTile<kFormat, kRows>>;

@@ -154,9 +154,10 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
   }
 }
 
-/// With a16 the math warps read their own scales, a stage ahead, which hides only L2's latency.
-/// This brings them there, unless they are scattered.
+/// With a16, scales are read in small pieces shortly before their use. This brings them into L2,
+/// unless they are scattered or the weights would push them out again.
 __device__ __forceinline__ void prefetch_weight_scales(const GemmParams& params, const Item& item) {
+  if (!half_operand(params, item.phase, 0).evicts_early) return;
   const bool paired = is_paired(params, item.phase);
   const int rows = paired ? kHalfOutputs : item.output_tiles * kTileOutputs;
 #pragma unroll 1

@@ -146,6 +146,7 @@ struct Step {
   const float* row_scales;     ///< With a8.
   const float* weight_scales;  ///< With a8.
   Barrier& empty;
+  bool has_second;  ///< Whether a stage with room for two steps has both.
 
   __device__ __forceinline__ void release() const { empty.arrive_as_warp(); }
 };
