@@ -33,6 +33,7 @@ target_sources(octomoe PRIVATE
   src/api/c.cpp
   src/api/experts.cpp
   src/api/router.cpp
+  src/api/send.cpp
   src/api/sort.cpp
   src/api/system.cpp
   src/api/tensor.cpp

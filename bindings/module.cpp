@@ -7,6 +7,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include <stdexcept>
+#include <vector>
+
 #include "dlpack.h"
 #include "octomoe/octomoe.h"
 
@@ -209,6 +212,25 @@ nb::object run_beside(nb::handle experts_spec, nb::handle tensors, nb::handle op
   return errand.result.is_valid() ? errand.result : function();
 }
 
+/// try_send for tuples of tensors or None. Anything else, or None on one side alone, gives false.
+bool send(const nb::tuple& sources, const nb::tuple& targets, nb::handle anchor) {
+  const Device device = torch().view(anchor, "Hybrid", "x").device;
+  std::vector<Transfer> transfers;
+  transfers.reserve(targets.size());
+  for (std::size_t index = 0; index < targets.size(); ++index) {
+    const nb::object source = sources[index];
+    const nb::object target = targets[index];
+    if (source.is_none() && target.is_none()) continue;
+    try {
+      transfers.push_back({torch().view(source, "", ""), torch().view(target, "", "")});
+    } catch (const std::invalid_argument&) {
+      return false;
+    }
+  }
+  return on_device(device,
+                   [&](const Context& context) { return try_send(transfers, device, context); });
+}
+
 void run_grouped(nb::handle experts_spec, nb::handle tensors, nb::handle workspace) {
   const Experts experts = to_experts(experts_spec);
   Fields fields(tensors, "grouped");
@@ -285,6 +307,7 @@ void define(nb::module_& module) {
   });
   module.def("run", run, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
   module.def("run_beside", run_beside);
+  module.def("send", send);
   module.def("grouped", run_grouped);
   module.def("sort", run_sort);
   module.def("sort_sizes", [](std::int64_t ids, std::int64_t num_experts, std::int64_t align) {

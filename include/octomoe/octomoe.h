@@ -4,6 +4,7 @@
 #include "octomoe/error.h"
 #include "octomoe/experts.h"
 #include "octomoe/router.h"
+#include "octomoe/send.h"
 #include "octomoe/sort.h"
 #include "octomoe/system.h"
 #include "octomoe/tensor.h"

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/batch.h"
+#include "core/copies.h"
 #include "core/grouping.h"
 #include "core/layer.h"
 #include "core/quantization.h"
@@ -55,6 +56,8 @@ class Backend {
   /// Writes [experts, rows, cols] values to `out`.
   virtual void dequantize(const Matrix& matrix, int experts, float* out, Device device,
                           const Context& context) const = 0;
+
+  virtual void send(const Copies& copies, Device device, const Context& context) const = 0;
 
   virtual void read_probe(const std::byte* data, std::size_t bytes, Device device,
                           const Context& context) const = 0;

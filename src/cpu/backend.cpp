@@ -59,6 +59,11 @@ class CpuBackend final : public core::Backend {
     cpu::dequantize(matrix, experts, out, core::thread_count(context));
   }
 
+  void send(const core::Copies& copies, Device /*device*/,
+            const Context& /*context*/) const override {
+    for (const core::Copies::Run& run : copies.runs) std::copy_n(run.source, run.bytes, run.target);
+  }
+
   void read_probe(const std::byte* data, std::size_t bytes, Device /*device*/,
                   const Context& context) const override {
     constexpr std::size_t kPieceBytes = std::size_t{256} << 10U;

@@ -55,6 +55,10 @@ class CudaBackend final : public core::Backend {
     cuda::dequantize(Queue(device, context), matrix, experts, out);
   }
 
+  void send(const core::Copies& copies, Device device, const Context& context) const override {
+    cuda::send(Queue(device, context), copies);
+  }
+
   void read_probe(const std::byte* data, std::size_t bytes, Device device,
                   const Context& context) const override {
     cuda::read_probe(Queue(device, context), data, bytes);

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/batch.h"
+#include "core/copies.h"
 #include "core/grouping.h"
 #include "core/layer.h"
 #include "core/quantization.h"
@@ -30,6 +31,7 @@ void sort(const Queue& queue, const core::Sorting& sorting);
 void assign(const Queue& queue, const core::Grouping& grouping);
 void quantize(const Queue& queue, const core::Quantization& job);
 void dequantize(const Queue& queue, const core::Matrix& matrix, int experts, float* out);
+void send(const Queue& queue, const core::Copies& copies);
 void read_probe(const Queue& queue, const std::byte* data, std::size_t bytes);
 
 }  // namespace octomoe::cuda

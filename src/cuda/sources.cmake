@@ -34,6 +34,7 @@ set(octomoe_portable_kernels
   src/cuda/probe.cu
   src/cuda/quantize.cu
   src/cuda/route.cu
+  src/cuda/send.cu
   src/cuda/sort.cu
   src/cuda/stage.cu)
 set_source_files_properties(${octomoe_portable_kernels} PROPERTIES COMPILE_OPTIONS

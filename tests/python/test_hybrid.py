@@ -94,6 +94,26 @@ def test_leading_axes_out_and_few_tokens(device, resident, stream):
     assert_right(case, x.flatten(0, 1))
 
 
+@pytest.mark.parametrize("tokens", [1, 7, 1500])
+def test_inputs_of_one_shape_may_lie_differently_in_each_call(device, tokens):
+    case = whole_case(device, tokens)
+    layer = hybrid_of(case, stream=False)
+
+    def shifted(tensor):
+        return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view_as(tensor)
+
+    def padded(tensor):
+        return tensor.repeat(1, 2)[:, : tensor.shape[1]]
+
+    def widened(tensor):
+        return tensor.float() if tensor.is_floating_point() else tensor.long()
+
+    for lay in (torch.clone, shifted, padded, widened, shifted):
+        other = whole_case(device, tokens)
+        case.x, case.ids, case.weights = map(lay, (other.x, other.ids, other.weights))
+        assert_right(case, call_of(layer, case))
+
+
 @each_way
 def test_host_weights_are_read_at_each_call(device, stream):
     case = whole_case(device)

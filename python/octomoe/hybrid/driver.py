@@ -1,13 +1,13 @@
 """A CUDA stream, through the driver's own calls.
 
 PyTorch cannot hold a stream until the host writes a word. And the host's experts empty the caches,
-after which each of its copies costs tens of microseconds.
+after which each of its calls is slow.
 """
 
 import ctypes
 import functools
 import time
-from ctypes import c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import c_uint32, c_uint64, c_void_p
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ _AT_LEAST = 0  # CU_STREAM_WAIT_VALUE_GEQ
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libcuda.so.1")
-    library.cuMemcpyDtoHAsync_v2.argtypes = (c_void_p, c_uint64, c_size_t, c_void_p)
     library.cuStreamSynchronize.argtypes = (c_void_p,)
     library.cuStreamWaitValue32_v2.argtypes = (c_void_p, c_uint64, c_uint32, c_uint32)
     return library
@@ -26,9 +25,6 @@ def _library() -> ctypes.CDLL:
 
 class HostQueue:
     """What stands for the stream while a Hybrid's GPU side is on the CPU."""
-
-    def copy_to_host(self, target: int, source: int, size_bytes: int) -> None:
-        ctypes.memmove(target, source, size_bytes)
 
     def synchronize(self) -> None:
         pass
@@ -46,10 +42,6 @@ class GpuQueue(HostQueue):
         self.stream = torch.cuda.current_stream()
         self.stream.synchronize()  # Which gives a new thread its CUDA context.
         self._handle, self._driver = self.stream.cuda_stream, _library()
-
-    def copy_to_host(self, target: int, source: int, size_bytes: int) -> None:
-        if status := self._driver.cuMemcpyDtoHAsync_v2(target, source, size_bytes, self._handle):
-            raise _failure("copying an input to the host", status)
 
     def synchronize(self) -> None:
         if status := self._driver.cuStreamSynchronize(self._handle):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octomoe import _workspace
+from octomoe import _native, _workspace
 from octomoe.hybrid.driver import GpuQueue, HostQueue
 from octomoe.hybrid.pinned import seen_from
 
@@ -27,48 +27,45 @@ class Staging:
         x = inputs[0]
         host_empty = functools.partial(torch.empty, device="cpu", pin_memory=x.is_cuda)
         with torch.inference_mode(False):  # Later calls may be outside it.
-            self._inputs = [t if t is None else host_empty(t.shape, dtype=t.dtype) for t in inputs]
+            self._inputs = tuple(
+                t if t is None else host_empty(t.shape, dtype=t.dtype) for t in inputs
+            )
             self.host_sums = host_empty(shape, dtype=torch.float32)
             self._host_sums_on_gpu = seen_from(x.device, self.host_sums)
             self.gpu_sums = x.new_empty(shape, dtype=torch.float32)
             #: Set by the host's threads, once `host_sums` is whole.
             self.finished = host_empty(1, dtype=torch.int32)
         self.host_workspace = functools.partial(_workspace.take, self.host_sums)
-        self._targets = [
-            (index, tensor.data_ptr(), tensor.nbytes)
-            for index, tensor in enumerate(self._inputs)
-            if tensor is not None and tensor.nbytes
-        ]
         self._queue = GpuQueue() if x.is_cuda else HostQueue()
         if isinstance(self._queue, GpuQueue):  # The allocator does not know that it uses them.
             weakref.finalize(self, self._queue.stream.synchronize).atexit = False
 
     @staticmethod
     def send(
-        inputs: Sequence[Any], kind: object, checked_result: Callable[[], Tensor]
+        inputs: tuple[Any, ...], kind: object, checked_result: Callable[[], Tensor]
     ) -> "Staging":
         """Starts copying the inputs to the host.
 
         Args:
             kind: All else that tells calls apart, such as their stream.
-            checked_result: Is called first, unless the thread's last call was like this one.
+            checked_result: Is called first, unless the thread's last call was like this one and the
+                inputs are contiguous.
         """
-        key = (
-            kind,
-            [(t.shape, t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in inputs],
-        )
-        kept: dict[str, Any] = vars(_per_thread)
-        if kept.get("key") != key:
-            shape = checked_result().shape
-            kept.clear()
-            kept.update(staging=Staging(inputs, shape), key=key)
-        staging: Staging = kept["staging"]
-        for index, address, size_bytes in staging._targets:
-            source = inputs[index].contiguous()
-            staging._queue.copy_to_host(address, source.data_ptr(), size_bytes)
+        kept: dict[Any, Staging] = vars(_per_thread)
+        staging = kept.get(kind)
+        if staging and _native.send(inputs, staging._inputs, staging.gpu_sums):
+            return staging
+        shape = checked_result().shape
+        inputs = tuple(t if t is None else t.contiguous() for t in inputs)
+        if staging and _native.send(inputs, staging._inputs, staging.gpu_sums):
+            return staging
+        kept.clear()
+        staging = kept[kind] = Staging(inputs, shape)
+        if not _native.send(inputs, staging._inputs, staging.gpu_sums):
+            raise TypeError("Hybrid: an input is no plain tensor with data, but each must be.")
         return staging
 
-    def arrived(self) -> list[Any]:
+    def arrived(self) -> tuple[Any, ...]:
         """The inputs, on the host. By now the stream has also read the last call's sums."""
         self._queue.synchronize()
         return self._inputs
