@@ -14,7 +14,10 @@ using Values = std::array<float, 6>;
 
 constexpr Values kValues = {1, 2, 3, 4, 5, 6};
 
-Tensor view(const Values& values) { return Tensor::contiguous(values.data(), DType::fp32, {2, 3}); }
+template <class Array>
+Tensor view(Array& values) {
+  return Tensor::contiguous(values.data(), DType::fp32, {2, 3});
+}
 
 TEST(Send, CopiesEachTensor) {
   std::array<Values, 2> targets{};
