@@ -32,13 +32,6 @@ __device__ __forceinline__ void copy_4(std::uint32_t target, const void* source)
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
-/// Reads only `bytes`, and fills the rest with zeros.
-__device__ __forceinline__ void copy_part_of_4(std::uint32_t target, const void* source,
-                                               unsigned bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
-               : "memory");
-}
-
 /// Waits for all this thread's copies.
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -52,6 +52,7 @@ target_sources(octomoe PRIVATE
   src/cuda/sm90/gemm_scaled.cu
   src/cuda/sm90/pipeline.cpp
   src/cuda/sm90/prepare.cu
+  src/cuda/sm90/scale_runs.cpp
   src/cuda/sm90/schedule.cpp
   src/cuda/sm90/tensor_map.cpp)
 target_include_directories(octomoe PRIVATE "${PROJECT_BINARY_DIR}/generated")

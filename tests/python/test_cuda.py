@@ -160,7 +160,7 @@ def test_few_rows_of_four_bit_weights(cuda, name, tokens, pair_blocks):
     assert_combining_early_changes_no_bit(case, pair_blocks)
 
 
-@pytest.mark.parametrize(("lead", "padding"), [(0, 0), (1, 0), (3, 1), (2, 3)])
+@pytest.mark.parametrize(("lead", "padding"), [(0, 0), (1, 1), (2, 2), (1, 0)])
 @pytest.mark.parametrize("layout", ["gate_up", "interleaved", "ungated"])
 @pytest.mark.parametrize(
     ("format", "scales", "dtype"),
@@ -177,7 +177,7 @@ def test_few_rows_of_four_bit_weights(cuda, name, tokens, pair_blocks):
     ids=str,
 )
 def test_four_bit_scales_may_start_anywhere(cuda, format, scales, dtype, layout, lead, padding):
-    """Few rows get them in whole words, whose other bytes are NaN here."""
+    """Few rows get them in whole words, if the last is whole. The other bytes are NaN here."""
     ids = torch.repeat_interleave(torch.tensor([17, 1, 8, 9, 16, 3]))
     sizes = {"tokens": len(ids), "experts": 6, "top_k": 1, "hidden": 928, "intermediate": 416}
     case = make_case(
@@ -303,7 +303,8 @@ def test_benchmark_layer(cuda, name):
         case.ids[0, 0] = shape.local_experts - 1
         result = case.run()
         assert_right(case, result)
-        assert torch.equal(case.run(), result)
+        # A race for a stage shows only once in many calls.
+        assert all(torch.equal(case.run(), result) for _ in range(100 if tokens <= 200 else 1))
     expected = case.model()
     assert overall_error(result, expected) < 0.05
     assert row_errors(result, expected).quantile(0.99) < 0.08

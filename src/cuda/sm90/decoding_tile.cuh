@@ -135,10 +135,9 @@ class DecodingTile : public NarrowTile<kRows> {
       load_matrices(b[i], shared_address(step.stage.bytes) + Stage::doubled_panel(i / 2) +
                               (place ^ i % 2 * 64));
     }
-    step.release();
 #pragma unroll
     for (int slice = 0; slice < kSteps * kSlices; ++slice) {
-      if (slice == kSlices && !step.has_second) return;
+      if (slice == kSlices && !step.has_second) break;
       std::uint32_t a[2][4];
       expand(words[slice / kSlices], expanders[slice / kSlices], slice % kSlices, a);
 #pragma unroll
@@ -146,6 +145,7 @@ class DecodingTile : public NarrowTile<kRows> {
         mma_bf16(sums[set], a[set], b[slice / 2][slice % 2 * 2], b[slice / 2][slice % 2 * 2 + 1]);
       }
     }
+    step.release_after(__float_as_uint(sums[0][0]) | __float_as_uint(sums[1][0]));
   }
 
   std::conditional_t<kStaged, StagedScales<F>, OwnScales<F, kZeros, kSteps>> scales_;

@@ -147,7 +147,7 @@ struct Operand {
   CUtensorMap map;          ///< [experts, rows, cols].
   CUtensorMap doubled_map;  ///< The same, for two steps at once.
   core::Matrix matrix;
-  ScaleRuns scale_runs;  ///< With null data if they cannot be staged.
+  ScaleRuns scale_runs;  ///< With GemmParams::stages_scales.
   core::Divisor steps;
   /// The rows and columns of zeros that come before the matrix, so that tiles and steps start where
   /// a shard's scale blocks do. Params::layer counts them in its sizes.
@@ -165,7 +165,7 @@ struct GemmParams : Params {
   /// Rows in sorted order. A box is one panel of half a tile.
   CUtensorMap x_map;
   CUtensorMap h_map;
-  bool stages_scales;  ///< Whether every operand has ScaleRuns.
+  bool stages_scales;  ///< For tiles of few rows.
 };
 
 void prepare(const Queue& queue, const Params& params, bool stage_x);

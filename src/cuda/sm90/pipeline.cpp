@@ -4,6 +4,7 @@
 
 #include "core/arena.h"
 #include "cuda/sm90/params.h"
+#include "cuda/sm90/scale_runs.h"
 #include "cuda/sm90/schedule.h"
 #include "cuda/sm90/tensor_map.h"
 
@@ -78,31 +79,6 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, Arithmetic arithmeti
   return buffers;
 }
 
-ScaleRuns scale_runs(const core::Matrix& matrix, Arithmetic arithmetic, int experts) {
-  if (!arithmetic.doubles_steps() || matrix.zeros.data != nullptr) return {};
-  constexpr int kStageCols = 2 * kStepCols;
-  const core::Scales& scales = matrix.scales;
-  const int size = core::size_bytes(scales.dtype);
-  const int blocks = scales.col_block(matrix.cols - 1) + 1;
-  const int stage_bytes = blocks == 1 ? 0 : kStageCols / scales.block_cols * size;
-  const bool in_words =
-      blocks == 1 || (kStageCols % scales.block_cols == 0 && stage_bytes % 4 == 0 &&
-                      scales.first_col == 0 && scales.col_stride == 1);
-  const std::int64_t row_stride = scales.row_stride * scales.row_step * size;
-  const std::int64_t lead = reinterpret_cast<std::intptr_t>(scales.data) % 4;
-  const std::int64_t end =
-      lead + (scales.index(experts - 1, matrix.rows - 1, matrix.cols - 1) + 1) * size;
-  if (!in_words || (end + kTileOutputs * row_stride) >> 31 != 0) return {};
-  return {.data = static_cast<const std::uint8_t*>(scales.data) - lead,
-          .first = static_cast<unsigned>(lead + scales.row_index(0, 0) * size),
-          .end = static_cast<unsigned>(end),
-          .expert_stride = static_cast<unsigned>(scales.expert_stride * size),
-          .row_stride = static_cast<unsigned>(row_stride),
-          .size = static_cast<unsigned>(size),
-          .row_bytes = static_cast<unsigned>(blocks * size),
-          .stage_bytes = static_cast<unsigned>(stage_bytes)};
-}
-
 Operand make_operand(const core::Matrix& matrix, Arithmetic arithmetic, int experts, bool stream,
                      int lead_rows, int lead_cols) {
   const bool channel_scales =
@@ -113,7 +89,7 @@ Operand make_operand(const core::Matrix& matrix, Arithmetic arithmetic, int expe
       weight_map(matrix, arithmetic.weight_bytes(), experts, stream && !slow),
       arithmetic.doubles_steps() ? weight_map(matrix, kPanelBytes, experts, false) : CUtensorMap{},
       matrix,
-      scale_runs(matrix, arithmetic, experts),
+      {},
       core::ceil_div(matrix.cols + lead_cols, arithmetic.step_cols()),
       lead_rows,
       lead_cols,
@@ -224,8 +200,8 @@ void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
       buffers.x_is_sorted ? row_map(buffers.x, batch.slots()) : CUtensorMap{},
       row_map(buffers.h, batch.slots()),
       false};
-  params.stages_scales = std::ranges::all_of(
-      params.operands, [](const Operand& each) { return each.scale_runs.data != nullptr; });
+  params.stages_scales =
+      arithmetic.doubles_steps() && find_scale_runs(params.operands, layer.experts());
   const core::Rows& x = batch.x;
   const bool ready = !buffers.x_is_sorted && is_ready(x, arithmetic, layer.hidden());
   if (ready) {

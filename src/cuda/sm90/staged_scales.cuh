@@ -29,17 +29,16 @@ __device__ __forceinline__ void stage_scales(const ScaleRuns& runs, Stage& stage
     const std::uint32_t target =
         shared_address(stage.bytes) + (staged_row(half * kHalfOutputs + quad_index()) ^ at);
     const auto place = [&](int pass) { return target + staged_row(8 * pass) - staged_row(0); };
-    if (word + (kPasses - 1) * stride + 4 <= runs.end) [[likely]] {
+    const std::uint8_t* source = runs.data + word;
+    asm("" : "+l"(source));  // Or each address takes another addition.
+    if (word + (kPasses - 1) * stride < runs.end) [[likely]] {
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        copy_4(place(pass), runs.data + word + std::uint64_t{stride} * pass);
-      }
+      for (int pass = 0; pass < kPasses; ++pass, source += stride) copy_4(place(pass), source);
       continue;
     }
 #pragma unroll 1
-    for (unsigned pass = 0, from = word; pass < kPasses && from < runs.end;
-         ++pass, from += stride) {
-      copy_part_of_4(place(pass), runs.data + from, min(runs.end - from, 4));
+    for (int pass = 0; word + pass * stride < runs.end; ++pass, source += stride) {
+      copy_4(place(pass), source);
     }
   }
 }
