@@ -28,6 +28,10 @@ bool try_send(std::span<const Transfer> transfers, Device device, const Context&
     }
     if (elements == 0) continue;
     if (!contiguous) return false;
+    if (source.data == nullptr || target.data == nullptr) {
+      core::refuse(kCall, "a ", source.data == nullptr ? "source" : "target",
+                   "'s data is null, but must point to its ", elements, " elements.");
+    }
     copies.runs[copies.count++] = {static_cast<const std::byte*>(source.data),
                                    static_cast<std::byte*>(target.data),
                                    elements * core::size_bytes(source.dtype)};

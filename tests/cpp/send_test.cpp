@@ -44,6 +44,14 @@ TEST(Send, CopiesNothingIfOneDiffers) {
   }
 }
 
+TEST(Send, RefusesNullData) {
+  Values target{};
+  const Tensor null = Tensor::contiguous(nullptr, DType::fp32, {2, 3});
+  for (const Transfer& transfer : {Transfer{null, view(target)}, Transfer{view(kValues), null}}) {
+    EXPECT_THROW(static_cast<void>(try_send({&transfer, 1}, {})), ValueError);
+  }
+}
+
 TEST(Send, RefusesTooMany) {
   Values target{};
   const std::vector<Transfer> transfers(kMaxTransfers + 1, {view(kValues), view(target)});

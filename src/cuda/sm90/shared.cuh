@@ -143,7 +143,7 @@ struct Start {
 /// What a tile adds to its sums. It calls release() as soon as it has finished with the stage.
 struct Step {
   const Stage& stage;
-  const float* row_scales;     ///< With a8.
+  const float* row_scales;     ///< With a8 or FP16.
   const float* weight_scales;  ///< With a8.
   Barrier& empty;
   bool has_second;  ///< Whether a stage with room for two steps has both.
