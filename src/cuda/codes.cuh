@@ -71,6 +71,12 @@ __device__ __forceinline__ std::uint32_t code_pair(const std::uint32_t* words, i
   }
 }
 
+/// `given`, as a constant if the format allows no other.
+template <class F>
+__device__ __forceinline__ DType scale_type_of(DType given) {
+  return F::kFormat == Format::mxfp4 ? DType::e8m0 : given;
+}
+
 /// core::scale_from_bits without a branch. Bits above the scale's own are ignored.
 __device__ __forceinline__ float scale_from_word(std::uint32_t bits, DType type) {
   const bool e8m0 = type == DType::e8m0;

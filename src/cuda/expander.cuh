@@ -41,7 +41,7 @@ class Lifts {
 #pragma unroll
       for (std::uint32_t& scale : scales) scale = __float_as_uint(scale_from_word(scale, type));
     } else {
-      to_pairs(scales, kMxfp4 ? DType::e8m0 : type);
+      to_pairs(scales, scale_type_of<F>(type));
       std::uint32_t lifted[kCount];
       const auto lift = [&] {
 #pragma unroll

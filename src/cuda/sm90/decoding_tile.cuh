@@ -22,7 +22,8 @@ class DecodingTile : public NarrowTile<kRows> {
   static constexpr Arithmetic kArithmetic{kFormat, false};
   static constexpr int kSlices = kArithmetic.step_cols() / 16;
   static constexpr int kWords = 4;
-  static constexpr bool kDoubled = kArithmetic.doubles_steps() && kRows <= kMaxDoubledRows;
+  static constexpr int kSteps = stage_steps(kArithmetic, kRows);
+  static constexpr bool kDoubled = kSteps == 2;
   static constexpr bool kStaged = stages_scales<F, kZeros>(kRows);
 
  public:
@@ -63,7 +64,6 @@ class DecodingTile : public NarrowTile<kRows> {
   }
 
  private:
-  static constexpr int kSteps = kDoubled ? 2 : 1;
   /// Each batch of wgmmas makes four warps wait for each other. Larger ones were no faster.
   static constexpr int kBatchSlices = kDoubled ? 2 : 1;
 

@@ -4,8 +4,7 @@
 //   down     partials[r, :] = h[r] * down[e]^T            for the sorted rows r of expert e
 //
 // A tile is up to 128 rows of one expert times 256 weight rows: 128 each of gate and up, or 256 of
-// down. The tile's form follows from
-// its own row count, so an expert's remainder costs little.
+// down. The tile's form follows from its own row count, so an expert's remainder costs little.
 //
 // When experts fill several row tiles, blocks work in clusters of two that share their weights:
 // see placement.h.
@@ -33,15 +32,14 @@ template <class Tiles, int kRows>
 __device__ __forceinline__ void multiply_item(const GemmParams& params, Shared& shared,
                                               const Item& item, int warp, Ring<kStages>& stages) {
   using Tile = Tiles::template Tile<kRows>;
-  constexpr bool kDoubled =
-      Arithmetic{Tiles::kFormat, Tiles::kA8}.doubles_steps() && kRows <= kMaxDoubledRows;
+  constexpr int kSteps = stage_steps({Tiles::kFormat, Tiles::kA8}, kRows);
   const int steps = uniform(item.steps);
   const int output_tiles = uniform(item.output_tiles);
   const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
   const auto multiply = [&](Tile& tile, int output_tile) __attribute__((always_inline)) {
     stages.count = uniform(stages.count);
 #pragma unroll 1
-    for (int step = 0; step < steps; step += kDoubled ? 2 : 1, stages.advance()) {
+    for (int step = 0; step < steps; step += kSteps, stages.advance()) {
       const unsigned stage = stages.index();
       shared.stage_full[stage].wait(stages.filled());
       tile.add({shared.stages[stage], shared.row_scales[stage],

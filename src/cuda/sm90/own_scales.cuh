@@ -81,7 +81,7 @@ class OwnScales {
   }
 
   __device__ __forceinline__ DType scale_type() const {
-    return F::kFormat == Format::mxfp4 ? DType::e8m0 : first_->scales.dtype;
+    return scale_type_of<F>(first_->scales.dtype);
   }
 
   __device__ __forceinline__ void fetch() {

@@ -173,6 +173,11 @@ __device__ __forceinline__ bool is_paired(const Params& params, Phase phase) {
   return phase == Phase::gate_up && params.layer.activation.gated;
 }
 
+/// The steps in each stage, for the form of tile that has that many rows.
+OCTOMOE_INLINE constexpr int stage_steps(Arithmetic arithmetic, int tile_rows) {
+  return arithmetic.doubles_steps() && tile_rows <= kMaxDoubledRows ? 2 : 1;
+}
+
 /// Whether an item of that many rows has two steps in each stage, if its arithmetic allows. The
 /// blocks of a cluster must stay at the same stage.
 __device__ __forceinline__ bool may_double_steps(const GemmParams& params, int rows) {

@@ -51,7 +51,7 @@ class StagedScales {
   __device__ __forceinline__ StagedScales(const Start& start, TileRow tile_row) {
     const Operand& operand = half_operand(start.params, start.phase, 0);
     const ScaleRuns& runs = operand.scale_runs;
-    type_ = F::kFormat == Format::mxfp4 ? DType::e8m0 : operand.matrix.scales.dtype;
+    type_ = scale_type_of<F>(operand.matrix.scales.dtype);
     stage_bytes_ = runs.stage_bytes;
     last_ = runs.row_bytes - runs.size;
 #pragma unroll
