@@ -96,7 +96,8 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
     const int units = core::ceil_div(layer.hidden(), kBlockRows);
     if (groups.rows() <= 2 * groups.count()) return {units, units, 1, kMost, threads};
     const int fitting = kCachedTotals / (batch.tokens * kBlockRows);
-    const int rounds = core::ceil_div(units, threads * std::clamp(fitting, 4, kMost));
+    const int fewest = engine.block_words == core::kActivationBlock ? 8 : 4;  // FP32 doubles h.
+    const int rounds = core::ceil_div(units, threads * std::clamp(fitting, fewest, kMost));
     const int each = core::ceil_div(units, threads * rounds);
     return {units, units, each, each, threads};
   }

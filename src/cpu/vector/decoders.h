@@ -7,6 +7,7 @@
 
 #include "core/formats/table.h"
 #include "cpu/engine.h"
+#include "cpu/vector/ahead.h"
 #include "cpu/vector/floats.h"
 
 namespace octomoe::cpu {
@@ -87,25 +88,60 @@ struct Decoder {
     const int row = columns.strip.first_row + index;
     const std::uint8_t* codes = columns.strip.row(index);
     const std::int64_t scale_index = matrix.scales.row_index(expert, row);
-    const auto store = [values, first = columns.begin](int col, Vector vector) {
-      Floats<Isa>::store(values + (col - first), vector);
+    const auto run = [&](int begin, int end, std::int64_t offset) __attribute__((always_inline)) {
+      decode_run(codes + bytes(begin), end - begin, matrix.zero<F>(expert, row, begin),
+                 columns.scaled ? factor(matrix.scales, scale_index + offset) : kFactor,
+                 values + (begin - columns.begin));
     };
-    for_each_run(matrix.scales, columns.begin, columns.end,
-                 [&](int col, int end, std::int64_t offset) {
-                   const float scale =
-                       columns.scaled ? factor(matrix.scales, scale_index + offset) : kFactor;
-                   const float zero = matrix.zero<F>(expert, row, col);
-#pragma GCC unroll 2
-                   for (; col + Isa::kLanes <= end; col += Isa::kLanes) {
-                     store(col, decode(codes + bytes(col), zero) * scale);
-                   }
-                   if (col < end)
-                     store(col, decode_part(codes + bytes(col), end - col, zero) * scale);
-                 });
-    store(columns.end, Vector{});
+    for_each_run(matrix.scales, columns.begin, columns.end, run);
+    Floats<Isa>::store(values + (columns.end - columns.begin), Vector{});
+  }
+
+  /// The same for all the rows, into the panel. A run's scales are then found once for them all.
+  static void decode_strip(const Columns& columns, Ahead& place) {
+    const Strip strip = columns.strip;
+    const core::Matrix& matrix = *strip.matrix;
+    const std::int64_t stride = matrix.row_stride_bytes;
+    const bool scaled = F::kScaled && columns.scaled;
+    Ahead ahead = place;
+    const auto run = [&](int begin, int end, std::int64_t) __attribute__((always_inline)) {
+      alignas(kLineBytes) float scales[kStripRows];
+      if (scaled) read_row_scales<Isa>(strip, begin, scales);
+      const int lines = begin == columns.begin ? columns.row_lines : 0;
+      const std::uint8_t* codes = strip.row(0) + bytes(begin);
+      Word* values = columns.panel + (begin - columns.begin);
+      for (int row = 0; row < strip.rows; ++row, codes += stride, values += kPanelStride) {
+        ahead.fetch(lines);
+        decode_run(codes, end - begin, matrix.zero<F>(strip.expert, strip.first_row + row, begin),
+                   scaled ? scales[row] * kFactor : kFactor, values);
+      }
+    };
+    for_each_run(matrix.scales, columns.begin, columns.end, run);
+    Word* const ends = columns.panel + (columns.end - columns.begin);
+    for (int row = 0; row < strip.rows; ++row)
+      Floats<Isa>::store(ends + row * kPanelStride, Vector{});
+    place = ahead;
   }
 
  private:
+  /// Codes that share a scale and a zero point. It writes whole vectors.
+  static OCTOMOE_INLINE void decode_run(const std::uint8_t* codes, int count, float zero,
+                                        float scale, Word* values) {
+    const auto vectors = [&]<int kCount>() __attribute__((always_inline)) {
+      constexpr int kCols = kCount * Isa::kLanes;
+#pragma GCC unroll 1
+      for (; count >= kCols; count -= kCols, codes += bytes(kCols), values += kCols) {
+#pragma GCC unroll 4
+        for (int at = 0; at < kCols; at += Isa::kLanes) {
+          Floats<Isa>::store(values + at, decode(codes + bytes(at), zero) * scale);
+        }
+      }
+    };
+    vectors.template operator()<4>();
+    vectors.template operator()<1>();
+    if (count > 0) Floats<Isa>::store(values, decode_part(codes, count, zero) * scale);
+  }
+
   static OCTOMOE_INLINE Vector to_floats(Words words) {
     return __builtin_convertvector(words, Vector);
   }

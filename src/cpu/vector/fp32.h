@@ -22,9 +22,7 @@ struct Fp32Math {
   static constexpr int padded_cols(int cols) {
     return core::round_up(cols, kLineWords) + kLineWords;
   }
-  static int panel_cols(const Inputs& inputs, int /*bits*/) {
-    return inputs.in_lanes ? 128 : kPanelWords;
-  }
+  static int panel_cols(const Inputs& /*inputs*/, int /*bits*/) { return kPanelWords; }
 
   static OCTOMOE_INLINE Vector dot(Vector a, Vector b, Vector c) {
     return Isa::multiply_add(a, b, c);
@@ -36,10 +34,7 @@ struct Fp32Math {
 
   static void decode(const Columns& columns, Ahead& ahead) {
     core::visit_format(columns.strip.matrix->format, [&]<class Codes>(Codes) {
-      for (int row = 0; row < columns.strip.rows; ++row) {
-        ahead.fetch(columns.row_lines);
-        Decoder<Isa, Codes>::decode_row(columns, row, columns.panel + row * kPanelStride);
-      }
+      Decoder<Isa, Codes>::decode_strip(columns, ahead);
     });
   }
 
