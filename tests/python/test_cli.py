@@ -20,20 +20,15 @@ def test_run(octomoe, monkeypatch, device):
 
 
 def test_bench_prints_a_table_and_writes_version_1(octomoe, tmp_path, device):
-    status, output = octomoe(
-        "bench", *SMALL, "--local-experts", "4", "--tokens", "1, 300", "--device", device
-    )
+    layer = [*SMALL, "--local-experts", "4", "--tokens", "1, 300"]
+    status, output = octomoe("bench", *layer, "--device", device, "--output", "r.json")
     assert status == 0
     assert "custom, 300 tokens" in output.err
     assert output.out.count("custom") == 2
 
     (path,) = tmp_path.iterdir()
     document = json.loads(path.read_text())
-    assert (path.name, document["format"], document["version"]) == (
-        "octomoe-bench.json",
-        "octomoe-bench",
-        1,
-    )
+    assert (path.name, document["format"], document["version"]) == ("r.json", "octomoe-bench", 1)
     assert document["machine"]["torch"] == torch.__version__
     cell = document["cells"][1]
     assert set(cell) == {
@@ -54,6 +49,12 @@ def test_bench_prints_a_table_and_writes_version_1(octomoe, tmp_path, device):
     for timing in (cell["ours"], *cell["peers"]):
         assert timing["us"] > 0
         assert 0 < timing["error"] < 0.08  # The peers compute the same layer.
+
+
+def test_bench_writes_no_file_unasked(octomoe, tmp_path):
+    status, _ = octomoe("bench", *SMALL, "--tokens", "1", "--device", "cpu", "--no-peers")
+    assert status == 0
+    assert not list(tmp_path.iterdir())
 
 
 def test_bench_from_logits_with_skew(octomoe, device):

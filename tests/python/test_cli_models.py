@@ -39,11 +39,12 @@ def test_bench_needs_only_the_configuration(octomoe, tmp_path):
     name = r"[red]$\x$:smile:"
     make_model("qwen3_moe").config.save_pretrained(name)
     edit_config(tmp_path / name, quantization_config={"quant_method": "fp8"})
-    status, output = octomoe("bench", name, "--tokens", "2", "--no-peers", "--plot", "plot.svg")
+    files = ["--plot", "plot.svg", "--output", "r.json"]
+    status, output = octomoe("bench", name, "--tokens", "2", "--no-peers", *files)
     assert status == 0
     assert name in output.out
     assert name in (tmp_path / "plot.svg").read_text()
-    shape = json.loads((tmp_path / "octomoe-bench.json").read_text())["cells"][0]["shape"]
+    shape = json.loads((tmp_path / "r.json").read_text())["cells"][0]["shape"]
     assert list(shape.values()) == [name, 8, 8, 2, 256, 128, "tensor", "fp8", False]
 
 

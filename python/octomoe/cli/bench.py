@@ -36,9 +36,9 @@ def bench(
         bool,
         typer.Option("--against", help="Time vLLM, SGLang and DeepGEMM too, where installed."),
     ] = False,
-    output: Annotated[Path, typer.Option(dir_okay=False, help="The JSON file to write.")] = Path(
-        "octomoe-bench.json"
-    ),
+    output: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="A JSON file to write the results to.")
+    ] = None,
     plot: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="A .png or .svg file to draw the results in."),
@@ -65,7 +65,8 @@ def bench(
     layers = [options.in_format(layer, format) for layer in layers]
     sizes = shapes.DEFAULT_TOKENS[where.type] if tokens is None else options.parse_tokens(tokens)
     options.check_routing(routing)
-    _check_writable("output", output)
+    if output is not None:
+        _check_writable("output", output)
     if plot is not None:
         _check_plot(plot)
 
@@ -94,7 +95,9 @@ def bench(
                 progress.advance(task)
             del layer_bench
 
-    results.save(output)
+    if output is not None:
+        results.save(output)
+        typer.echo(f"Wrote {output}", err=True)
     if plot is not None:
         from octomoe.bench.plot import save  # matplotlib is optional.
 
@@ -103,7 +106,6 @@ def bench(
         typer.echo(results.to_json(), nl=False)
     else:
         Console(markup=False, emoji=False, width=130).print(_table(results))
-        typer.echo(f"Wrote {output}", err=True)
 
 
 def _find_peers(device: torch.device) -> dict[str, str]:
