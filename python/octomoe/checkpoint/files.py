@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hub. Only safetensors are ever read."""
 
+import bisect
 import contextlib
 import functools
 import json
@@ -118,6 +119,16 @@ class Files:
         with self.open(self.shards[name]) as file:
             tensor: torch.Tensor = file.get_tensor(name)
         return tensor
+
+    @functools.cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self.shards)
+
+    def under(self, prefix: str) -> list[str]:
+        """The tensors of a module such as `model.layers.3.mlp`, and of those inside it."""
+        module = prefix.removesuffix(".")
+        start, stop = (bisect.bisect_left(self._sorted, module + end) for end in "./")
+        return self._sorted[start:stop]
 
     def first_of(self, *names: str) -> str | None:
         return next((name for name in names if name in self.shards), None)
