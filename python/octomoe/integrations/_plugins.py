@@ -1,8 +1,10 @@
-"""What the serving engines' plugins share: their switch, and their lines in the engine's log."""
+"""What the serving engines' plugins share: their switch, their log, and their kept objects."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
 
 import torch
 
@@ -12,11 +14,49 @@ from octomoe.compat._errors import CALL
 TAKES = "octomoe takes %s: %s."
 LEAVES = "octomoe leaves %s to the engine: %s."
 
+T = TypeVar("T")
+
 _HOPPER = 9
 
 
 class Unsupported(Exception):
     """Why a layer is left to the engine."""
+
+
+class Summary:
+    """One line in the engine's log for each outcome, however many layers share it."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        self.said: set[tuple[str, str]] = set()
+
+    def takes(self, layer: str, weights: object) -> None:
+        self._say(logging.INFO, TAKES, layer, str(weights))
+
+    def leaves(self, layer: str, reason: object) -> None:
+        self._say(logging.WARNING, LEAVES, layer, str(reason))
+
+    def _say(self, level: int, line: str, layer: str, detail: str) -> None:
+        if (line, detail) not in self.said:
+            self.said.add((line, detail))
+            self._logger.log(level, line, f"{layer} and the layers like it", detail)
+
+
+class Kept(Generic[T]):
+    """An object that describes some tensors, and is made again only when one of them has moved.
+
+    Make it at a call, never while loading: a reload may process temporary parameters, and the
+    object would keep them alive.
+    """
+
+    def __init__(self) -> None:
+        self._made: tuple[list[int], T] | None = None
+
+    def get(self, tensors: Iterable[torch.Tensor | None], make: Callable[[], T]) -> T:
+        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+        if self._made is None or self._made[0] != addresses:
+            self._made = addresses, make()
+        return self._made[1]
 
 
 def is_on(variable: str) -> bool:
