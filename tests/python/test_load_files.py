@@ -73,11 +73,12 @@ def test_a_missing_tensor(whole, name):
     refused(whole, whole, f"has no tensor {name}")
 
 
-def test_an_index_that_names_the_wrong_shard(sharded):
+def test_the_shards_say_what_they_hold_whatever_the_index_does(whole, sharded):
     shards = shards_of(sharded)
-    shards[DOWN] = shards["lm_head.weight"]
+    shards[DOWN.replace("weight", "weight_packed")] = shards.pop(DOWN)
+    shards[DOWN.replace("down", "up")] = shards["lm_head.weight"]
     (sharded / INDEX).write_text(json.dumps({"weight_map": shards}))
-    refused(sharded, sharded / shards[DOWN], DOWN)
+    assert_same(sharded, whole)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,6 @@ def test_an_index_that_names_the_wrong_shard(sharded):
         (lambda tensor: tensor.T, "[128, 256], but the configuration needs [256, 128]"),
         (lambda tensor: tensor[0], "data has shape"),
         (lambda tensor: tensor.to(torch.float8_e4m3fn), "has no tensor"),
-        (lambda tensor: tensor.half(), "must be like expert 0's"),
     ],
 )
 def test_a_tensor_that_does_not_fit(whole, change, cause):

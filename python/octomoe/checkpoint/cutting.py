@@ -1,12 +1,14 @@
 """Cutting a Weight, with its scales, and stacking experts."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from octomoe._nests import map_tensors, named_tensors
+from octomoe.checkpoint import widening
 from octomoe.hybrid.slices import Allocate
-from octomoe.weight import Weight
+from octomoe.weight import FORMATS, Weight
 
 
 def _blocks(part: slice, size: int, offset: int) -> tuple[slice, int]:
@@ -18,21 +20,40 @@ def _blocks(part: slice, size: int, offset: int) -> tuple[slice, int]:
 
 
 def cut_rows(weight: Weight, part: slice) -> Weight:
-    """A step is for weights whose rows share no block."""
-    grid, offset = part, 0
-    if weight.block is not None:
-        grid, offset = _blocks(part, weight.block[0], weight.offset[0])
+    """A step of 2 takes gate or up out of interleaved rows."""
+    grid: slice | list[int] = part
+    block, offset, step = weight.block, 0, part.step or 1
+    if block is not None and block[0] > 1 and step > 1:
+        grid, offset = _blocks(part, block[0], weight.offset[0])
+        if block[0] % step or offset >= step:  # The blocks are uneven, so each row gets its own.
+            rows = range(weight.shape[1])[part]
+            grid, block = [(weight.offset[0] + row) // block[0] for row in rows], (1, block[1])
+        else:
+            block = (block[0] // step, block[1])
+        offset = 0
+    elif block is not None:
+        grid, offset = _blocks(part, block[0], weight.offset[0])
     elif weight.scale is not None and weight.scale.shape[1] != weight.shape[1]:
-        half = 2 * part.start // weight.shape[1] if weight.scale.shape[1] == 2 else 0
-        grid = slice(half, half + 1)
+        grid = slice(1) if weight.scale.shape[1] == 1 else _half(part, weight.shape[1])
     bias = None if weight.bias is None else weight.bias[:, part]
     return _cut(
         weight,
         (slice(None), grid),
         data=weight.data[:, part],
         bias=bias,
+        block=block,
         offset=(offset, weight.offset[1]),
     )
+
+
+def _half(part: slice, rows: int) -> slice:
+    """Which of two scales, one for gate and one for up, some rows have."""
+    first, last = (2 * row // rows for row in (part.start, part.stop - 1))
+    if part.step == 2:
+        first = last = part.start % 2
+    if first != last:
+        raise ValueError("A matrix has two scales, which only stacked gate and up rows may have.")
+    return slice(first, first + 1)
 
 
 def cut_cols(weight: Weight, part: slice) -> Weight:
@@ -44,7 +65,7 @@ def cut_cols(weight: Weight, part: slice) -> Weight:
     return _cut(weight, (..., grid), data=data, offset=(weight.offset[0], offset))
 
 
-def _cut(weight: Weight, grid: tuple[Any, slice], **changes: Any) -> Weight:
+def _cut(weight: Weight, grid: tuple[Any, Any], **changes: Any) -> Weight:
     scale, zero = (
         None if tensor is None else tensor[grid] for tensor in (weight.scale, weight.zero)
     )
@@ -57,32 +78,72 @@ def stack(
     allocate: Allocate,
     names: Sequence[str],
 ) -> tuple[Weight, ...]:
-    """A stack for each of an expert's weights. It holds the result and one expert at a time."""
-    stacks: tuple[Weight, ...] = ()
+    """A stack for each of an expert's weights. It holds the result and one expert at a time.
 
-    def put(index: int, weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
-        result = stacks or map_tensors(
-            weights, lambda tensor: allocate((len(experts), *tensor.shape[1:]), tensor.dtype)
+    Experts that differ are read again, and widened without loss. Each stack has its own format.
+    """
+    stacks = _filled(read, experts, allocate)
+    if stacks is None:
+        layouts = _common_layouts(read, experts, names)
+        stacks = _filled(
+            lambda expert: tuple(map(widening.widened, read(expert), layouts)), experts, allocate
         )
-        for name, into, weight in zip(names, result, weights, strict=True):
-            if _layout(weight) != _layout(into):
-                raise ValueError(
-                    f"{name} of expert {experts[index]} is {_layout(weight)}, but must be like "
-                    f"expert {experts[0]}'s, {_layout(into)}."
-                )
-        for (_, target), (_, source) in zip(
-            named_tensors(result, ""), named_tensors(weights, ""), strict=True
-        ):
-            target[index] = source[0]
-        return result
-
-    for index, expert in enumerate(experts):
-        stacks = put(index, read(expert))
+    assert stacks is not None
     return stacks
 
 
-def _layout(weight: Weight) -> dict[str, object]:
-    tensors = {
-        key[1:]: (tensor.dtype, list(tensor.shape[1:])) for key, tensor in named_tensors(weight, "")
-    }
-    return {"format": weight.format, "block": weight.block, **tensors}
+def _filled(
+    read: Callable[[int], tuple[Weight, ...]], experts: Sequence[int], allocate: Allocate
+) -> tuple[Weight, ...] | None:
+    """None if the experts' layouts differ."""
+    stacks: tuple[Weight, ...] = ()
+    for index, expert in enumerate(experts):
+        weights = read(expert)
+        stacks = stacks or map_tensors(
+            weights, lambda tensor: allocate((len(experts), *tensor.shape[1:]), tensor.dtype)
+        )
+        if [*map(widening.layout_of, weights)] != [*map(widening.layout_of, stacks)]:
+            return None
+        _put(stacks, index, weights)
+        del weights
+    return stacks
+
+
+def _put(stacks: tuple[Weight, ...], index: int, weights: tuple[Weight, ...]) -> None:
+    pairs = zip(named_tensors(stacks, ""), named_tensors(weights, ""), strict=True)
+    for (_, target), (_, source) in pairs:
+        target[index] = source[0]
+
+
+def _common_layouts(
+    read: Callable[[int], tuple[Weight, ...]], experts: Sequence[int], names: Sequence[str]
+) -> list[widening.Layout]:
+    """One for each stack, with a warning for each that had to change."""
+    first_with: list[dict[widening.Layout, int]] = [{} for _ in names]
+    for expert in experts:
+        for seen, layout in zip(first_with, map(widening.layout_of, read(expert)), strict=True):
+            seen.setdefault(layout, expert)
+    floats = [{"fp32"} if widening.share_codes({*seen}) else {*FORMATS} for seen in first_with]
+    for expert in experts:
+        if all(len(formats) == 1 for formats in floats):
+            break
+        for formats, weight in zip(floats, read(expert), strict=True):
+            formats &= widening.exact_floats(weight)
+
+    layouts = []
+    for name, seen, formats, weight in zip(
+        names, first_with, floats, read(experts[0]), strict=True
+    ):
+        if len(seen) == 1:
+            layouts.append(next(iter(seen)))
+            continue
+        layouts.append(widening.common_layout({*seen}, *weight.shape[1:], formats))
+        kinds = {str(layout): expert for layout, expert in reversed(seen.items())}
+        if len(kinds) > 1:
+            found = ", ".join(f"{kind} in expert {kinds[kind]}" for kind in reversed(kinds))
+            warnings.warn(
+                f"{name} is {found}. All are widened without loss to {layouts[-1]}, which takes "
+                "more memory and may be slower.",
+                stacklevel=2,
+            )
+    return layouts

@@ -1,132 +1,177 @@
-"""A checkpoint's files, in a folder or on the Hub. Only safetensors are ever read."""
+"""A checkpoint's files, in a folder or on the Hub, and which of them has each tensor."""
 
 import bisect
 import contextlib
 import functools
 import json
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+
+from octomoe.checkpoint import hub
+from octomoe.checkpoint.shard import Shard, printable
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
+_NO_GGUF = "is a GGUF file, but only safetensors checkpoints can be read."
+
 
 class Files:
-    """A Hub model's files are fetched as they are needed."""
+    """A Hub model's files are fetched as they are needed. Only safetensors are ever read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
-        self._on_hub = not Path(path).exists() and isinstance(path, str) and _is_hub_name(path)
-        self._folder = Path(path)
-        self._kept: dict[str, Any] | None = None
-        if self._on_hub:
-            self._folder = _download(self.name, CONFIG, None).parent
-        elif not self._folder.is_dir():
+        self.folder = Path(path)
+        self._opened: dict[str, Shard] = {}
+        self._sorted: list[str] = []
+        if self.name.lower().endswith(".gguf") and not self.folder.is_dir():
+            raise ValueError(f"path is {self.name!r}, which {_NO_GGUF}")
+        self.on_hub = not self.folder.exists() and isinstance(path, str) and hub.is_name(path)
+        if not self.on_hub and not self.folder.is_dir():
+            parent = self.folder.parent
+            hint = f" {parent} is a folder here, so the Hub was not asked."
+            near = len(self.folder.parts) == 2 and parent.is_dir() and not self.folder.exists()
             raise ValueError(
                 f"path is {self.name!r}, but must be a checkpoint's folder or a Hub name."
+                + (hint if near else "")
             )
+        config = hub.download(self.name, CONFIG, None) if self.on_hub else self.folder / CONFIG
+        if config is None or not config.exists():
+            names = hub.names(self.name, None) if self.on_hub else self.names()
+            raise ValueError(f"{self.folder / CONFIG} is missing.{_other_formats(names)}")
+        self.folder = config.parent
+        self._root = _root_of(self.folder.resolve())
+
+    def has(self, name: str) -> bool:
+        """Asking fetches the file."""
+        return (self.folder / name).exists() or (
+            self.on_hub and hub.download(self.name, name, self.folder.name) is not None
+        )
+
+    def is_inside(self, name: str) -> bool:
+        """Whether a file stays in the checkpoint when links are followed."""
+        return Path(os.path.realpath(self.folder / name)).is_relative_to(self._root)
 
     def path(self, name: str) -> Path:
         """Where one of the files is. It cannot be outside the folder."""
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise ValueError(f"{self._folder / INDEX} names {name!r}, which is outside its folder.")
-        path = self._folder / name
-        if self._on_hub and not path.exists():
-            return _download(self.name, name, self._folder.name)
-        # The Hub's cache has <cache>/models--<name>/snapshots/<commit>, whose files are links.
-        root = self._folder.resolve()
-        if root.parent.name == "snapshots" and root.parent.parent.name.startswith("models--"):
-            root = root.parents[2]
-        if not path.resolve().is_relative_to(root):
-            raise ValueError(f"{path} is a link to {path.resolve()}, which is outside its folder.")
-        if not path.is_file():
-            raise ValueError(f"{path} is missing.")
+            raise ValueError(f"{self.name} names the file {name!r}, which is outside its folder.")
+        path = self.folder / name
+        if not self.is_inside(name):
+            target = printable(os.path.realpath(path))
+            raise ValueError(f"{printable(path)} is a link to {target}, outside its folder.")
+        if not self.has(name) or not path.is_file():
+            raise ValueError(f"{printable(path)} is missing.")
         return path
 
     def names(self) -> list[str]:
         """The files at the top of the folder."""
-        if not self._on_hub:
-            return sorted(path.name for path in self._folder.iterdir() if path.is_file())
-        with _hub(self.name) as hub:
-            names = hub.list_repo_files(self.name, revision=self._folder.name)
-        return [name for name in names if "/" not in name]
+        if self.on_hub:
+            return [name for name in hub.names(self.name, self.folder.name) if "/" not in name]
+        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.path(name)
         try:
             document = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is no JSON: {error}.") from None
         if not isinstance(document, dict):
             raise ValueError(f"{path} holds a {type(document).__name__}, but must hold an object.")
         return document
 
     @functools.cached_property
-    def shards(self) -> dict[str, str]:
-        """Each tensor's file."""
-        names = (INDEX, SINGLE)
-        present = next((name for name in names if (self._folder / name).exists()), None)
-        if present is None and self._on_hub:  # Asking fetches the file, so it stops at the first.
-            commit = self._folder.name
-            present = next((name for name in names if _is_on_hub(self.name, name, commit)), None)
-        if present is None:
-            pickled = [name for name in self.names() if name.endswith(PICKLES)]
-            why = f" {pickled[0]} is pickled, and is never loaded." if pickled else ""
-            raise ValueError(f"{self.name} has neither {SINGLE} nor {INDEX}.{why}")
-        if present == SINGLE:
-            with self.open(SINGLE) as file:
-                return dict.fromkeys(file.keys(), SINGLE)
-        shards = self.json(INDEX).get("weight_map")
-        if not isinstance(shards, dict) or not all(
-            isinstance(name, str) and name.endswith(".safetensors") for name in shards.values()
-        ):
-            raise ValueError(
-                f"{self.path(INDEX)}: weight_map must name a .safetensors file for each tensor."
-            )
-        return shards
-
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[Any]:
-        kept = {} if self._kept is None else self._kept
-        try:
-            if name not in kept:
-                kept[name] = safe_open(self.path(name), framework="pt")
-            yield kept[name]
-        except SafetensorError as error:
-            raise ValueError(f"{self.path(name)} is truncated or damaged: {error}.") from None
-
-    @contextlib.contextmanager
-    def kept_open(self) -> Iterator[None]:
-        """Meanwhile each file's header is parsed once, and its tensors share their pages' life."""
-        self._kept = {}
-        try:
-            yield
-        finally:
-            self._kept = None
-
-    def tensor(self, name: str) -> torch.Tensor:
-        """A view of the file. Its pages are read when touched, and released with it."""
-        if name not in self.shards:
-            raise ValueError(f"{self.name} has no tensor {name}.")
-        with self.open(self.shards[name]) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+    def entry(self) -> str:
+        """The single file or the index that transformers would start from."""
+        named = self.json(CONFIG).get("transformers_weights")
+        if named is not None:
+            if not _is_file_name(named, ".safetensors", ".safetensors.index.json"):
+                raise ValueError(
+                    f"{self.path(CONFIG)}: transformers_weights is {named!r}, but must name a "
+                    ".safetensors file or their index."
+                )
+            return str(named)
+        for name in (SINGLE, INDEX):
+            if self.has(name):
+                return name
+        why = _other_formats(self.names())
+        raise ValueError(f"{self.name} has neither {SINGLE} nor {INDEX}.{why}")
 
     @functools.cached_property
-    def _sorted(self) -> list[str]:
-        return sorted(self.shards)
+    def _index(self) -> dict[str, str]:
+        if self.entry.endswith(".safetensors"):
+            return dict.fromkeys(self.shard(self.entry).names, self.entry)
+        index = self.json(self.entry).get("weight_map")
+        for name in index.values() if isinstance(index, dict) else [index]:
+            if not isinstance(index, dict) or not _is_file_name(name, ".safetensors"):
+                raise ValueError(
+                    f"{self.path(self.entry)}: weight_map has {name!r}, but must name a "
+                    ".safetensors file for each tensor."
+                )
+        return dict(index or {})
+
+    @functools.cached_property
+    def shard_names(self) -> list[str]:
+        return sorted(set(self._index.values()))
+
+    @functools.cached_property
+    def shards(self) -> dict[str, str]:
+        """Each tensor's file.
+
+        As in transformers, the index only lists the files: their own headers say what they hold,
+        and of two with one tensor the later counts. The index speaks for a file that is absent or
+        damaged, which is an error only once one of its tensors is needed.
+        """
+        for name in self.shard_names:
+            if not self.on_hub or (self.folder / name).exists():
+                with contextlib.suppress(ValueError, OSError):
+                    self.shard(name)
+        shards: dict[str, str] = {}
+        for name in sorted(self._opened.keys() & self.shard_names):
+            shards.update(dict.fromkeys(self._opened[name].names, name))
+        unseen = {tensor: name for tensor, name in self._index.items() if name not in self._opened}
+        return shards | unseen
+
+    def shard(self, name: str) -> Shard:
+        if name not in self._opened:
+            self._opened[name] = Shard(self.path(name))
+        return self._opened[name]
+
+    def _shard_with(self, name: str) -> Shard:
+        if name in self.shards and self.shards[name] not in self._opened:
+            self.shard(self.shards[name])
+            del self.shards  # The file was just fetched, and may hold more than the index said.
+            self._sorted = []
+            return self._shard_with(name)
+        if name not in self.shards:
+            raise ValueError(f"{self.name} has no tensor {printable(name)}.")
+        return self._opened[self.shards[name]]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """A tensor's, without reading it."""
+        return self._shard_with(name).shape(name)
+
+    def tensor(self, name: str, expert: int | None = None) -> torch.Tensor:
+        """A new tensor on the CPU. With `expert`, only that part of a stack is read."""
+        shard = self._shard_with(name)
+        if expert is not None and expert >= (count := (*shard.shape(name), 0)[0]):
+            raise ValueError(
+                f"{shard.path}, {printable(name)}: it has {count} experts, but the configuration "
+                "has more."
+            )
+        return shard.read(name, expert)
 
     def under(self, prefix: str) -> list[str]:
         """The tensors of a module such as `model.layers.3.mlp`, and of those inside it."""
+        self._sorted = self._sorted or sorted(self.shards)
         module = prefix.removesuffix(".")
+        # "/" is the character after ".".
         start, stop = (bisect.bisect_left(self._sorted, module + end) for end in "./")
         return self._sorted[start:stop]
 
@@ -134,43 +179,34 @@ class Files:
         return next((name for name in names if name in self.shards), None)
 
     @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        yield
+
+    @contextlib.contextmanager
     def blamed_for(self, name: str) -> Iterator[None]:
         """Has the library's errors name the tensor, and its file."""
         try:
             yield
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{self._folder / self.shards[name]}, {name}: {error}") from None
+            path = self.folder / self.shards.get(name, "")
+            raise ValueError(printable(f"{path}, {name}: {error}")) from None
 
 
-def _is_hub_name(path: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) is not None
+def _root_of(folder: Path) -> Path:
+    """How far links may lead. Those in `<cache>/models--<name>/snapshots/` lead into the cache."""
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            return parent.parents[1]
+    return folder
 
 
-@contextlib.contextmanager
-def _hub(model: str) -> Iterator[Any]:
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise ValueError(
-            f"path is {model!r}, which is no folder. A Hub name needs: pip install 'octomoe[hub]'."
-        ) from None
-    try:
-        yield huggingface_hub
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"path is {model!r}, which is no folder, and the Hub says: {error}"
-        ) from None
+def _is_file_name(name: object, *endings: str) -> bool:
+    return isinstance(name, str) and name.isprintable() and name.endswith(endings)
 
 
-def _download(model: str, name: str, commit: str | None) -> Path:
-    with _hub(model) as hub:
-        return Path(hub.hf_hub_download(model, name, revision=commit))
-
-
-def _is_on_hub(model: str, name: str, commit: str) -> bool:
-    with _hub(model) as hub:
-        try:
-            hub.hf_hub_download(model, name, revision=commit)
-        except hub.errors.EntryNotFoundError:
-            return False
-    return True
+def _other_formats(names: list[str]) -> str:
+    for name in names:
+        if name.lower().endswith(".gguf"):
+            return f" {printable(name)} {_NO_GGUF}"
+    pickled = [name for name in names if name.endswith(PICKLES)]
+    return f" {printable(pickled[0])} is pickled, and is never loaded." if pickled else ""

@@ -1,0 +1,38 @@
+"""AWQ's 4-bit `gemm` layout.
+
+`qweight` is `[cols, rows / 8]` and `qzeros` is `[groups, rows / 8]`. A word's fields are its rows
+0, 2, 4, 6, 1, 3, 5 and 7. `scales` is `[groups, rows]`.
+"""
+
+import torch
+from torch import Tensor
+
+from octomoe.checkpoint.schemes.grid import scaled
+from octomoe.checkpoint.schemes.parts import Parts, described, paired, unpacked
+from octomoe.weight import Weight
+
+
+def read(parts: Parts) -> Weight | None:
+    if (parts.key, parts.codes.dtype, parts.rule.packing) != ("qweight", torch.int32, "awq"):
+        return None
+    words = -(-parts.rows // 8)
+    parts.expect(parts.cols, words)
+    scale, zero = parts.scales(), parts.extra("qzeros", promised=True)
+    assert zero is not None
+    groups = max(1, (*scale.shape, 1)[0])
+    if (scale.shape, zero.shape, zero.dtype) != (
+        (groups, parts.rows),
+        (groups, words),
+        torch.int32,
+    ):
+        raise ValueError(
+            f"its scales are {described(scale)} and its qzeros {described(zero)}, but they must be "
+            f"[groups, {parts.rows}] and int32 [groups, {words}]."
+        )
+    data = paired(_by_row(parts.codes)[: parts.rows]).contiguous()
+    return scaled(parts, "int4", data, scale.T, _by_row(zero)[: parts.rows])
+
+
+def _by_row(words: Tensor) -> Tensor:
+    """`[n, rows / 8]` words as `[rows, n]` codes."""
+    return unpacked(words, 4).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
