@@ -9,6 +9,7 @@ from octomoe.layer import Layer
 from octomoe.oracle import reference
 from octomoe.router import Router
 from octomoe.sorting import Sorted, sort
+from octomoe.stages import Latent, Norm, Norms
 from octomoe.weight import Weight, quantize
 
 __version__ = _native.version()
@@ -17,7 +18,10 @@ __all__ = [
     "Activation",
     "Experts",
     "Hybrid",
+    "Latent",
     "Layer",
+    "Norm",
+    "Norms",
     "Plan",
     "Router",
     "Sorted",

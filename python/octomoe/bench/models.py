@@ -1,77 +1,137 @@
 """A checkpoint's own layers, for the benchmark."""
 
 import copy
+import dataclasses
 import functools
 import statistics
 from pathlib import PurePath
+from typing import Any
 
 import torch
 
 import octomoe as om
-from octomoe.bench import data, floor, measure
+from octomoe._nests import map_tensors
+from octomoe.bench import floor, measure
 from octomoe.bench.results import Cell, Timing
-from octomoe.bench.shapes import Shape
+from octomoe.bench.shapes import GROUP, Shape
 from octomoe.bench.timing import microseconds_per_call
-from octomoe.checkpoint.config import read_config
+from octomoe.checkpoint import cutting
+from octomoe.checkpoint.config import read_sizes
 from octomoe.checkpoint.files import Files
-from octomoe.checkpoint.scheme import read_scheme
+from octomoe.checkpoint.storage import Storage
+from octomoe.hybrid import slices
+from octomoe.weight import FORMATS
 
 #: A smaller layer is copied, so that no call finds its weights in a cache.
 _COLD_BYTES = 1 << 30
+#: What a format costs is measured over this many tokens, so that it takes in many experts.
+_COMPARED_TOKENS = 64
 
 
-def shape_of(files: Files) -> Shape:
-    """From config.json alone."""
-    config = read_config(files)
-    scheme = read_scheme(config.quantization)
-    sizes = (
-        config.experts,
-        config.experts,
-        config.router.top_k,
-        config.hidden,
-        config.intermediate,
+def shape_of(files: Files, format: str | None = None) -> Shape:
+    """The routed experts, from the configuration alone. `format` replaces the model's own."""
+    sizes, family = read_sizes(files)
+    declared = Storage(files).declared()
+    if format is None and declared.format not in FORMATS:
+        raise ValueError(
+            f"{files.name} has {declared.format.upper()} experts, for which there is no kernel "
+            "yet. Choose another format with --format."
+        )
+    # The benchmark's random experts always have a gate.
+    name = name_of(files) + ("" if family.gated else " (with a gate)")
+    return Shape(
+        name,
+        sizes.experts,
+        *sizes,
+        declared.scales,
+        format or declared.format,
+        gpt_oss=family.interleaved,
     )
-    name = PurePath(files.name).name or files.name
-    return Shape(name, *sizes, scheme.scales, scheme.format, config.is_gpt_oss)
+
+
+def name_of(files: Files) -> str:
+    return PurePath(files.name).name or files.name
+
+
+def in_format(experts: om.Experts, format: str) -> om.Experts:
+    """Rounded to nearest, one expert at a time, with the blocks that the benchmark uses."""
+    options: dict[str, Any] = {}
+    if format == "int4":
+        options = {"block": (1, GROUP), "scale_dtype": torch.bfloat16}
+    first = experts.gate_up if isinstance(experts.gate_up, tuple) else (experts.gate_up,)
+    weights = (*first, experts.down)
+
+    def read(expert: int) -> tuple[om.Weight, ...]:
+        return tuple(
+            dataclasses.replace(om.quantize(one.dequantize(), format, **options), bias=one.bias)
+            for one in map_tensors(weights, lambda tensor: tensor[expert : expert + 1])
+        )
+
+    allocate = slices.allocating_on(experts.down.data.device)
+    names = ("gate", "up", "down")[-len(weights) :]
+    *new, down = cutting.stack(read, range(len(experts.down.data)), allocate, names)
+    gate_up = (new[0], new[1]) if len(new) == 2 else new[0]
+    return dataclasses.replace(experts, gate_up=gate_up, down=down, precision="auto")
+
+
+def difference(layer: om.Layer, original: om.Experts) -> float:
+    """The relative error of the layer's routed experts against those that they were made from."""
+    torch.manual_seed(0)
+    device, hidden = layer.router_weight.device, original.down.shape[1]
+    x = torch.randn(_COMPARED_TOKENS, hidden, dtype=torch.bfloat16, device=device)
+    logits = torch.randn(_COMPARED_TOKENS, len(original.down.data), device=device)
+    routing = om.Router(layer.router.top_k)(logits)
+    expected = dataclasses.replace(original, precision="a16")(x, *routing)
+    return measure.relative_error(layer.experts(x, *routing), expected)
 
 
 def _reference(
-    layer: om.Layer, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    experts: om.Experts, x: torch.Tensor, *routing: torch.Tensor, **options: Any
 ) -> torch.Tensor:
-    result = om.reference(layer.experts, x, ids, weights, weight_on=layer.weight_on)
-    if layer.shared is not None:
-        result += om.reference(
-            layer.shared, x, torch.zeros_like(ids[:, :1]), torch.ones_like(weights[:, :1])
-        )
-    return result
+    return om.reference(experts, x, *routing, **options).to(x.device, torch.float32)
 
 
-def measure_layer(layer: om.Layer, shape: Shape, tokens: int) -> Cell:
+def _weights(experts: om.Experts | None) -> int:
+    """The number in one expert."""
+    if experts is None:
+        return 0
+    _, hidden, intermediate = experts.down.shape
+    return (2 if experts.layout == "ungated" else 3) * hidden * intermediate
+
+
+def measure_layer(layer: om.Layer, name: str, tokens: int) -> Cell:
     """The whole layer on Gaussian tokens, with its router and its shared expert."""
-    device = layer.router_weight.device
+    experts, top_k = layer.experts, layer.router.top_k
+    device, hidden = layer.router_weight.device, layer.router_weight.shape[1]
+    held, *matrix = experts.down.shape
+    scales = _scales(experts.down)
+    shape = Shape(name, held, held, top_k, *matrix, scales, experts.down.format)
+    shape = dataclasses.replace(shape, gpt_oss=experts.down.bias is not None)
     all_bytes = sum(tensor.nbytes for tensor in layer.buffers())
     copies = [
         layer,
         *(copy.deepcopy(layer) for _ in range(min(measure.COPIES - 1, _COLD_BYTES // all_bytes))),
     ]
-    vocabulary = 1 if layer.token_experts is None else len(layer.token_experts)
-    calls, sizes, operations = [], [], []
-    shared = 0.0 if layer.shared is None else layer.shared.down.shape[2] / shape.intermediate
-    always_read = sum(
-        tensor.nbytes
-        for name, tensor in layer.named_buffers()
-        if name.startswith(("shared", "router"))
-    )
-    for call, batch in enumerate(measure.random_batches(shape, tokens, device, "uniform")):
-        input_ids = torch.randint(vocabulary, (tokens,), device=device)
-        routed = data.Inputs(batch.x, *layer.route(batch.x, input_ids), batch.logits)
-        calls.append(functools.partial(copies[call % len(copies)], batch.x, input_ids))
-        sizes.append(floor.touched_bytes(shape, routed) + always_read)
-        operations.append(floor.operations(shape, routed) * (1 + shared / shape.top_k))
+    expert_bytes = slices.expert_bytes(experts)
+    table = layer.token_experts
+    always_read = all_bytes - held * expert_bytes - (0 if table is None else table.nbytes)
+    always_used = _weights(layer.shared) + (2 * layer.latent.up.numel() if layer.latent else 0)
 
-    expected = _reference(layer, *(tensor[: measure.CHECKED_TOKENS] for tensor in routed[:3]))
+    calls, sizes, operations = [], [], []
+    torch.manual_seed(tokens)
+    for call in range(measure.calls_per_replay(tokens, device)):
+        x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device=device)
+        input_ids = torch.randint(1 if table is None else len(table), (tokens,), device=device)
+        ids, weights = layer.route(x, input_ids)
+        calls.append(functools.partial(copies[call % len(copies)], x, input_ids))
+        used = ids[ids < held]
+        sizes.append(len(used.unique()) * expert_bytes + always_read + 2 * x.nbytes)
+        operations.append(2 * (len(used) * _weights(experts) + tokens * always_used))
+
+    x, ids, weights = (tensor[: measure.CHECKED_TOKENS] for tensor in (x, ids, weights))
+    expected = layer._result(x.float(), ids, weights, _reference)
     error = measure.relative_error(calls[-1]()[: measure.CHECKED_TOKENS], expected)
-    plan, limits = layer.experts.explain(tokens, shape.top_k), floor.Floor(device)
+    plan, limits = experts.explain(tokens, top_k), floor.Floor(device)
     return Cell(
         shape=shape,
         tokens=tokens,
@@ -85,3 +145,10 @@ def measure_layer(layer: om.Layer, shape: Shape, tokens: int) -> Cell:
         ours=Timing(plan.kernel, microseconds_per_call(calls, device), error),
         peers=[],
     )
+
+
+def _scales(weight: om.Weight) -> str:
+    """In the words of `Shape`."""
+    if weight.scale is None or weight.block is not None:
+        return "block"
+    return "tensor" if weight.scale[0].numel() == 1 else "channel"

@@ -1,24 +1,58 @@
 """What config.json says of a model's MoE blocks."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from octomoe.activation import Activation
+from octomoe.checkpoint.families import ALIASES, FAMILIES, NO_SITU, REFUSED
+from octomoe.checkpoint.family import Family, Sizes
 from octomoe.checkpoint.files import CONFIG, Files
 from octomoe.router import Router
+from octomoe.stages import LEAST_EPS
 
 T = TypeVar("T", int, float, bool, str, list[Any], dict[str, Any])
 
-_DEEPSEEK = ("deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe")
-MODEL_TYPES = (*_DEEPSEEK, "deepseek_v4", "qwen3_moe", "mixtral", "llama4_text", "gpt_oss")
+#: Where a multimodal model keeps its language model's configuration.
+_NESTS = ("thinker_config", "text_config", "language_config", "llm_config")
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
-_SCORES = {"sigmoid": "sigmoid", "softmax": "softmax", "sqrtsoftplus": "sqrt_softplus"}
+_FP32_LIMIT = 2.0**127
+#: The least and the most of each integer.
+_RANGES = {
+    "experts": (1, 4096),
+    "top_k": (1, 64),
+    "hidden": (1, 131072),
+    "intermediate": (1, 131072),
+    "latent": (0, 131072),
+    "zero_experts": (0, 4095),
+    "groups": (1, 4096),
+    "top_groups": (1, 4096),
+    "shared": (0, 131072),
+}
+#: What a null stands for, where it switches something off. Elsewhere it stands for the default.
+_OFF = {
+    **dict.fromkeys(("renormalize", "selection_bias"), False),
+    **dict.fromkeys(("groups", "top_groups"), 1),
+    **dict.fromkeys(("shared", "latent", "zero_experts"), 0),
+    **dict.fromkeys(("limit", "shared_limit", "logit_cap"), 0.0),
+    "scale": 1.0,
+}
+#: The keys for the sizes of a model of no known family.
+_ANY_FAMILY = Family(
+    keys={
+        "experts": ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"),
+        "top_k": ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k"),
+        "hidden": ("hidden_size",),
+        "intermediate": ("moe_intermediate_size", "intermediate_size"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -56,99 +90,125 @@ class Keys:
         return ValueError(f"{self.where}{key} is {self.values.get(key)!r}, but must be {expected}.")
 
 
-@dataclass(frozen=True)
-class Config:
-    model_type: str
-    experts: int
-    hidden: int
-    intermediate: int
-    shared_intermediate: int  #: 0 with no shared expert.
-    router: Router  #: Without its bias, which is a tensor.
-    activation: Activation
-    quantization: Keys
-
-    @property
-    def is_gpt_oss(self) -> bool:
-        """Its gate and up are interleaved, and its experts and logits have biases."""
-        return self.model_type == "gpt_oss"
-
-    @property
-    def is_llama4(self) -> bool:
-        return self.model_type == "llama4_text"
-
-    @property
-    def has_selection_bias(self) -> bool:
-        return self.model_type in (*_DEEPSEEK, "deepseek_v4")
-
-
-def read_config(files: Files) -> Config:
-    whole = Keys(f"{files.path(CONFIG)}: ", files.json(CONFIG))
-    text = whole.inner("text_config") if whole.get("text_config", {}) else whole
-    model_type = text.choice("model_type", MODEL_TYPES)
-    experts = text.size("n_routed_experts", "num_experts", "num_local_experts")
-    intermediate = text.size("moe_intermediate_size", "intermediate_size")
-    shared = text.get(
-        "n_shared_experts", int(model_type not in ("qwen3_moe", "mixtral", "gpt_oss"))
-    )
-    if text.get("mlp_bias", False):
-        raise text.error("mlp_bias", "false")
-    router = _router(text, model_type)
-    if router.top_k > experts:
-        raise text.error("num_experts_per_tok", f"at most the {experts} experts")
-    quantization = (text if text.get("quantization_config", {}) else whole).inner(
-        "quantization_config"
-    )
-    if quantization.values and "expert_dtype" in text.values:
-        quantization.values.setdefault("expert_dtype", text.values["expert_dtype"])
-    return Config(
-        model_type,
-        experts,
-        text.size("hidden_size"),
-        intermediate,
-        shared * intermediate,
-        router,
-        _activation(text, model_type),
-        quantization,
-    )
-
-
-def _router(keys: Keys, model_type: str) -> Router:
-    top_k = keys.size("num_experts_per_tok")
-    rule: dict[str, Any] = {}
-    if model_type == "qwen3_moe":
-        rule = {"renormalize": keys.get("norm_topk_prob", False)}
-    elif model_type == "llama4_text":
-        rule = {"score": "sigmoid", "renormalize": False}
-    elif model_type == "deepseek_v4":
-        rule = {
-            "score": _SCORES[keys.choice("scoring_func", tuple(_SCORES), "sqrtsoftplus")],
-            "scale": keys.get("routed_scaling_factor", 1.5),
-        }
-    elif model_type in _DEEPSEEK:
-        groups, top_groups, scale = (1, 1, 1.0) if model_type == "glm4_moe" else (8, 4, 2.5)
-        keys.choice("topk_method", ("noaux_tc",), "noaux_tc")
-        rule = {
-            "score": keys.choice("scoring_func", ("sigmoid",), "sigmoid"),
-            "renormalize": keys.get("norm_topk_prob", True),
-            "groups": keys.get("n_group", groups),
-            "top_groups": keys.get("topk_group", top_groups),
-            "scale": keys.get("routed_scaling_factor", scale),
-        }
-    try:
-        return Router(top_k, **rule)
-    except ValueError as error:
-        raise ValueError(f"{keys.where}{error}") from None
-
-
-def _activation(keys: Keys, model_type: str) -> Activation:
-    if model_type == "gpt_oss":
-        return Activation(
-            "silu",
-            alpha=keys.get("swiglu_alpha", 1.702),
-            beta=1,
-            limit=keys.get("swiglu_limit", 7.0),
+def read_config(files: Files, layer: int = 0) -> Family:
+    """The model's family, with the values that config.json gives for that layer."""
+    keys, name = _language_model(files, layer)
+    if name in REFUSED:
+        raise ValueError(
+            f"{keys.where}model_type is {name!r}, which cannot be loaded: {REFUSED[name]}."
         )
-    kind = _ACTIVATIONS[keys.choice("hidden_act", tuple(_ACTIVATIONS), "silu")]
+    if name not in FAMILIES:
+        raise keys.error("model_type", "a family of MoE models that docs/checkpoints.md lists")
+    family = FAMILIES[name]
+    changes = {field: _value(keys, family, field, layer) for field in family.keys}
+    for key, options in family.choices.items():
+        chosen = next(iter(options)) if keys.values.get(key) is None else keys.values[key]
+        if not isinstance(chosen, str | bool) or chosen not in options:
+            raise keys.error(key, f"one of {', '.join(map(str, options))}")
+        changes |= options[chosen]
+    changes["norms"] = {
+        place: norm._replace(eps=_number(keys, norm.eps_key, norm.eps, least=LEAST_EPS))
+        for place, norm in family.norms.items()
+        if norm.only_if is None or keys.get(norm.only_if, False)
+    }
+    config = dataclasses.replace(family, **changes)
+    _check_routing(keys, config)
+    return config
+
+
+def read_sizes(files: Files) -> tuple[Sizes, Family]:
+    """The routed experts' sizes, even in a model that cannot be loaded, and its family's row."""
+    keys, name = _language_model(files, 0)
+    family = FAMILIES.get(name, _ANY_FAMILY)
+    sizes = Sizes(*(_value(keys, family, field, 0) for field in Sizes._fields))
+    latent = _value(keys, family, "latent", 0)
+    return sizes._replace(hidden=latent or sizes.hidden), family
+
+
+def router_of(config: Family) -> Router:
+    """Without its bias, which is a tensor."""
+    fields = ("score", "renormalize", "groups", "top_groups", "group_score", "scale")
+    return Router(config.top_k, **{field: getattr(config, field) for field in fields})
+
+
+def activation_of(config: Family, *, shared: bool) -> Activation:
     return Activation(
-        kind, limit=keys.get("swiglu_limit", 10.0) if model_type == "deepseek_v4" else None
+        _ACTIVATIONS[config.activation],
+        alpha=config.alpha,
+        beta=config.beta,
+        limit=(config.shared_limit if shared else config.limit) or None,
+        clamp=config.clamp,
     )
+
+
+def _language_model(files: Files, layer: int) -> tuple[Keys, str]:
+    """Its keys, and the name that its family would have in the table."""
+    keys = Keys(f"{files.path(CONFIG)}: ", files.json(CONFIG))
+    name = keys.get("model_type", "")
+    for nest in _NESTS:
+        if keys.get(nest, {}):
+            keys = keys.inner(nest)
+            name = keys.get("model_type", name)
+    values = {**keys.values, "model_type": name or None}
+    layers = keys.inner("per_layer_config")
+    for index in layers.values:
+        if index.isdecimal() and index.lstrip("0") == str(layer).lstrip("0"):
+            values |= layers.get(index, {})
+    name = name.replace("-", "_").removesuffix("_text").removesuffix("_thinker")
+    return Keys(keys.where, values), ALIASES.get(name, name)
+
+
+def _key(keys: Keys, family: Family, field: str) -> str:
+    """The one that sets a field, or failing that one that could."""
+    names = family.keys[field]
+    given = [name for name in names if name in keys.values]
+    return next((name for name in given if keys.values[name] is not None), (given or names)[0])
+
+
+def _value(keys: Keys, family: Family, field: str, layer: int) -> Any:
+    default = getattr(family, field)
+    if not family.keys.get(field):
+        return default
+    key = _key(keys, family, field)
+    value = keys.values.get(key, default)
+    if isinstance(value, list):
+        if not 0 <= layer < len(value):
+            raise keys.error(key, f"one value, or a list with one for layer {layer}")
+        value = value[layer]
+        keys = Keys(keys.where, {key: value})
+    if value is None and field in _OFF:
+        return _OFF[field]
+    if field in _RANGES:
+        least, most = _RANGES[field]
+        if type(value) is not int or not least <= value <= most:
+            raise keys.error(key, f"an integer from {least} to {most}")
+        return value
+    if field == "activation":
+        if value == "situ":
+            raise ValueError(f"{keys.where}{key} is 'situ', but {NO_SITU}.")
+        return keys.choice(key, tuple(_ACTIVATIONS), default)
+    return _number(keys, key, default) if isinstance(default, float) else keys.get(key, default)
+
+
+def _number(keys: Keys, key: str, default: float, least: float = 0.0) -> float:
+    value = keys.get(key, default)
+    if not least <= value < _FP32_LIMIT:
+        raise keys.error(key, f"a finite number of {least:g} or more")
+    return float(value)
+
+
+def _check_routing(keys: Keys, config: Family) -> None:
+    def error(field: str, expected: str) -> ValueError:
+        key = _key(keys, config, field)
+        return Keys(keys.where, {key: getattr(config, field)}).error(key, expected)
+
+    choices, most = config.experts + config.zero_experts, _RANGES["experts"][1]
+    if choices > most:
+        raise error("zero_experts", f"at most {most - config.experts}")
+    if choices % config.groups:
+        raise error("groups", f"a divisor of the {choices} experts")
+    if config.top_groups > config.groups:
+        raise error("top_groups", f"at most the {config.groups} groups")
+    eligible = choices // config.groups * config.top_groups
+    if config.top_k > eligible:
+        raise error("top_k", f"at most the {eligible} experts that a token can choose from")

@@ -1,35 +1,33 @@
 """One MoE block of a checkpoint, or a rank's part of it."""
 
 import dataclasses
-import itertools
 import os
-import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from octomoe import _arguments as arguments
-from octomoe.checkpoint import cutting
-from octomoe.checkpoint.config import read_config
+from octomoe.checkpoint.blocks import Block, moe_layers
+from octomoe.checkpoint.config import router_of
+from octomoe.checkpoint.family import Family, StoredNorm
 from octomoe.checkpoint.files import Files
-from octomoe.checkpoint.matrices import projection_name, read_matrix, read_stacked
-from octomoe.checkpoint.scheme import read_scheme
+from octomoe.checkpoint.stacks import ExpertsReader
+from octomoe.checkpoint.storage import Storage
 from octomoe.experts import Experts
 from octomoe.hybrid import placement, slices
 from octomoe.hybrid.experts import Hybrid
 from octomoe.layer import Layer
-from octomoe.weight import Weight
+from octomoe.router import Router
+from octomoe.stages import LATENT_PLACES, Latent, Norm, Norms
 
-_MODELS = ("model.", "language_model.model.", "model.language_model.", "")
-_BLOCKS = ("mlp", "block_sparse_moe", "feed_forward", "ffn")
-_PROJECTIONS = ("gate", "up", "down")
-
-#: Shards are cut at multiples of this, which keeps every format aligned for the fast kernels.
-_SHARD_UNIT = 32
-
-#: From an expert to its _PROJECTIONS.
-Reader = Callable[[int], Sequence[Weight]]
+#: What each norm needs whole. The first two rule out a part of the experts, and all four a shard.
+_NORMALISED = {
+    "sum": "the routed experts' sum",
+    "output": "its result",
+    "expert": "each expert's result",
+    "shared": "the shared expert's result",
+}
 
 
 def load(
@@ -44,7 +42,8 @@ def load(
 ) -> Layer:
     """One MoE block of a Hugging Face checkpoint, in the checkpoint's own format.
 
-    The results of a layer's parts add up to the whole layer's.
+    The results of a layer's parts add up to the whole layer's. Where a norm would spoil that, the
+    split is refused.
 
     Args:
         path: A folder, or a name on the Hub.
@@ -66,8 +65,16 @@ def load(
             f"load: device is {device!r}, but must be cpu, or a GPU that PyTorch sees."
         )
     placement.check_budget("load", gpu_bytes, counts)
-    rank, world = (0, 1) if shard is None else _rank_and_world(shard)
-    block = _Block(Files(path), arguments.integer("load", "layer", layer), where, rank, world)
+    part = (0, 1) if shard is None else _rank_and_world(shard)
+    index, files = arguments.integer("load", "layer", layer), Files(path)
+    layers = moe_layers(files)
+    if index not in layers:
+        raise ValueError(
+            f"load: layer is {index}, but must be one that has a router in {files.name}: "
+            f"{', '.join(map(str, layers)) or 'none'}."
+        )
+    storage = Storage(files)
+    block = Block(storage, index, *layers[index])
     every = range(block.config.experts)
     held = every if experts is None else experts
     if (
@@ -80,7 +87,8 @@ def load(
             f"load: experts is {experts!r}, but must be a consecutive part of {every}."
         )
     uses = placement.checked_counts("load", counts, len(every))
-    return block.layer(held, gpu_bytes, uses)
+    _refuse_split(block.config, held != every, part[1] > 1)
+    return _Part(storage, block, where, held, part).layer(gpu_bytes, uses)
 
 
 def _rank_and_world(shard: object) -> tuple[int, int]:
@@ -93,187 +101,180 @@ def _rank_and_world(shard: object) -> tuple[int, int]:
     )
 
 
-def routers(files: Files) -> dict[int, str]:
-    """The router's module, in each layer that has one."""
-    found = {}
-    for name in files.shards:
-        model, _, rest = name.partition("layers.")
-        index, _, inner = rest.partition(".")
-        if model in _MODELS and index.isdecimal() and inner in _ROUTER_WEIGHTS:
-            found[int(index)] = name.removesuffix(".weight")
-    return dict(sorted(found.items()))
-
-
-_ROUTER_WEIGHTS = {
-    f"{block}.{name}.weight" for block, name in itertools.product(_BLOCKS, ("gate", "router"))
-}
-
-
-class _Block:
-    def __init__(
-        self, files: Files, layer: int, device: torch.device, rank: int, world: int
-    ) -> None:
-        self.config = read_config(files)
-        self._scheme = read_scheme(self.config.quantization)
-        self._files, self._device, self._rank, self._world = files, device, rank, world
-        found = routers(files)
-        if layer not in found:
-            layers = ", ".join(map(str, found)) or "none"
+def _refuse_split(config: Family, by_experts: bool, by_shard: bool) -> None:
+    for place, what in _NORMALISED.items():
+        if place in config.norms and (by_shard or (by_experts and place in ("sum", "output"))):
             raise ValueError(
-                f"load: layer is {layer}, but must be one that has a router in {files.name}: "
-                f"{layers}."
-            )
-        self._allocate = slices.allocating_on(device)
-        self._scratch = [torch.empty(0, dtype=torch.uint8, device="cpu") for _ in range(2)]
-        self._router = found[layer]
-        self._name = self._router.rpartition(".")[0]
-
-    def layer(self, held: range, gpu_bytes: int | None, counts: torch.Tensor) -> Layer:
-        config, files = self.config, self._files
-        self._part(config.intermediate)  # Refuses too many shards before anything is read.
-        router = config.router
-        table = files.first_of(f"{self._router}.tid2eid")
-        if config.has_selection_bias and table is None:
-            usual = "e_score_correction_bias"
-            key = "bias" if files.first_of(f"{self._router}.bias") else usual
-            router = dataclasses.replace(
-                router, bias=self._router_tensor(key, config.experts).float()
-            )
-        router_weight = self._router_tensor("weight", config.experts, config.hidden)
-        router_bias = self._router_tensor("bias", config.experts) if config.is_gpt_oss else None
-        token_experts = (
-            self._router_tensor("tid2eid", len(files.tensor(table)), router.top_k)
-            if table
-            else None
-        )
-        if self._scheme.reordered:
-            warnings.warn(
-                f"{files.name} has scattered groups (activation order), so its experts become "
-                "BF16.",
-                stacklevel=3,
+                f"load: {'shard' if by_shard else 'experts'} asks for a part, but this model "
+                f"normalises {what}, so the parts would not add up to the layer."
             )
 
-        shared = None
-        if config.shared_intermediate and held.start == 0:
-            module = f"{self._name}.shared_expert{'' if config.is_llama4 else 's'}"
-            read = self._separate(lambda _: module, config.shared_intermediate)
-            shared = self._experts(read, range(1), config.shared_intermediate, self._allocate)
-        stacked = files.first_of(
-            *(f"{self._name}.experts.down_proj{end}" for end in ("", "_blocks"))
-        )
-        read = (
-            self._stacked
-            if stacked
-            else self._separate(
-                lambda expert: f"{self._name}.experts.{expert}", config.intermediate
+
+class _Part:
+    """Some experts of a block, or a shard of them, with what goes round them."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        block: Block,
+        device: torch.device,
+        held: range,
+        shard: tuple[int, int],
+    ) -> None:
+        self._storage, self._block, self._config = storage, block, block.config
+        self._device, self._held, self._shard = device, held, shard
+        #: Only this part has the terms that are added once.
+        self._is_first = held.start == 0 and shard[0] == 0
+        self._logits = block.config.experts + block.config.zero_experts
+        #: The tensors and modules that are known, and that this part has no use for.
+        self._unneeded: set[str] = set()
+
+    def layer(self, gpu_bytes: int | None, counts: Tensor) -> Layer:
+        """The small tensors come first, so that a wrong size is found before much is allocated."""
+        config, block = self._config, self._block
+        reader = ExpertsReader(self._storage, block, self._shard, shared=False)
+        options = self._routing() | self._stages() | self._shared()
+        if config.shared_averaged and block.shared_names():
+            rule = options["router"]
+            options["router"] = dataclasses.replace(rule, scale=rule.scale / 2)
+            options["shared_scale"] = 0.5
+        experts = self._routed(reader, gpu_bytes, counts)
+        self._refuse_unread()
+        return Layer(experts=experts, weight_on=config.weight_on, **options)
+
+    def _routing(self) -> dict[str, Any]:
+        config, block, files = self._config, self._block, self._storage.files
+        weight, bias = block.linear(block.router, self._logits, config.hidden)
+        bias_name = f"{block.router}.bias"
+        selection = block.selection_bias() if config.selection_bias else None
+        if bias is not None and not config.biased and selection != bias_name:
+            raise ValueError(
+                f"{files.name} has a tensor of unknown use, {bias_name}: this family's router has "
+                "no such bias."
             )
-        )
-        return Layer(
-            router_weight,
-            router,
-            self._routed(read, held, gpu_bytes, counts),
-            router_bias=router_bias,
-            shared=shared,
-            token_experts=token_experts,
-            weight_on="input" if config.is_llama4 else "output",
-        )
+        router = router_of(config)
+        options: dict[str, Any] = {
+            "router_weight": self._owned(weight).float().mul_(config.logit_scale),
+            "logit_cap": config.logit_cap or None,
+            "zero_experts": config.zero_experts if self._is_first else 0,
+        }
+        if config.biased:
+            options["router_bias"] = self._vector(bias_name, self._logits)
+        if config.expert_scale_name:
+            name = block.find(config.expert_scale_name)
+            options["expert_scale"] = self._vector(name, self._logits)
+        if table := files.first_of(f"{block.router}.tid2eid"):
+            options["token_experts"] = self._token_experts(table)
+            self._unneeded.update([selection] if selection else [])
+        elif selection and config.select_by_logits:
+            shift = self._vector(selection, self._logits)
+            options["selector"] = Router(config.top_k, score="none", renormalize=False, bias=shift)
+        elif selection:
+            router = dataclasses.replace(router, bias=self._vector(selection, self._logits))
+        return options | {"router": router}
+
+    def _token_experts(self, name: str) -> Tensor:
+        table, config = self._storage.tensor(name), self._config
+        with self._storage.files.blamed_for(name):
+            if (
+                table.dtype not in (torch.int16, torch.int32, torch.int64)
+                or table.shape[1:] != (config.top_k,)
+                or not len(table)
+                or not 0 <= table.min() <= table.max() < config.experts
+            ):
+                raise ValueError(
+                    f"it is {table.dtype} {list(table.shape)}, but must be [vocabulary, "
+                    f"{config.top_k}] integers from 0 to {config.experts - 1}."
+                )
+        return self._owned(table)
+
+    def _stages(self) -> dict[str, Any]:
+        config, block = self._config, self._block
+        options: dict[str, Any] = {}
+        if config.latent:
+            down_name, up_name = map(block.find, config.latent_names)
+            down, down_bias = block.linear(down_name, config.latent, config.hidden)
+            up, up_bias = block.linear(up_name, config.hidden, config.latent)
+            options["latent"] = Latent(
+                self._owned(down),
+                self._owned(up),
+                down_bias=None if down_bias is None else self._owned(down_bias),
+                up_bias=self._owned(up_bias) if up_bias is not None and self._is_first else None,
+            )
+        norms = {place: self._norm(place, stored) for place, stored in config.norms.items()}
+        if self._held.start:
+            norms.pop("shared", None)
+        if norms:
+            options["norms"] = Norms(**norms)
+        if config.output_bias_name:
+            bias = self._vector(block.find(config.output_bias_name), config.hidden)
+            options["output_bias"] = bias if self._is_first else None
+        return options
+
+    def _norm(self, place: str, stored: StoredNorm) -> Norm:
+        config, block = self._config, self._block
+        size = config.expert_hidden if place in LATENT_PLACES else config.hidden
+        shapes = [(size,), (self._logits, size)] if place == "expert" else [(size,)]
+        gain = self._owned(block.floats(block.find(*stored.names), *shapes)).float()
+        gain = (gain + stored.gain_offset) * (size**-0.5 if stored.over_root_size else 1)
+        return Norm(gain, eps=stored.eps, gain_on=stored.gain_on)
+
+    def _shared(self) -> dict[str, Any]:
+        """It goes with expert 0. For a model with none, transformers may save an empty one."""
+        config, block = self._config, self._block
+        names = block.shared_names()
+        gate = block.find(config.shared_gate_name) if names and config.shared_gate_name else None
+        if self._held.start or not names:
+            self._unneeded.update(names, [gate] if gate else [])
+            return {}
+        if not block.shared()[-1].cols:
+            for matrix in block.shared():
+                block.floats(f"{matrix.name}.weight", (matrix.rows, matrix.cols))
+            self._unneeded.update([gate] if gate else [])
+            return {}
+        options: dict[str, Any] = {}
+        if gate:
+            weight, bias = block.linear(gate, 1, config.hidden)
+            if bias is not None:
+                raise ValueError(
+                    f"{self._storage.files.name} has a tensor of unknown use, {gate}.bias."
+                )
+            options["shared_gate"] = self._owned(weight[0])
+        reader = ExpertsReader(self._storage, block, self._shard, shared=True)
+        return options | {"shared": reader.read(range(1), slices.allocating_on(self._device))}
 
     def _routed(
-        self, read: Reader, held: range, gpu_bytes: int | None, counts: torch.Tensor
+        self, reader: ExpertsReader, gpu_bytes: int | None, counts: Tensor
     ) -> Experts | Hybrid:
-        config = self.config
-
-        def gather(ids: Sequence[int], allocate: slices.Allocate, **options: Any) -> Experts:
-            return self._experts(read, ids, config.intermediate, allocate, **options)
-
+        held, total = self._held, self._config.experts
         if gpu_bytes is not None:
-            size = slices.expert_bytes(gather(held[:1], slices.allocating_on(torch.device("cpu"))))
+            one = reader.read(held[:1], slices.allocating_on(torch.device("cpu")))
             uses = counts[None, held.start : held.stop]
-            (resident,) = placement.choose([(len(held), size)], gpu_bytes, uses)
+            (resident,) = placement.choose([(len(held), slices.expert_bytes(one))], gpu_bytes, uses)
             if len(resident) < len(held):
                 ids = [held[index] for index in resident]
-                return placement.build(gather, held, ids, config.experts, self._device)
-        return gather(held, self._allocate, first_expert=held.start, num_experts=config.experts)
+                return placement.build(reader.read, held, ids, total, self._device)
+        allocate = slices.allocating_on(self._device)
+        return reader.read(held, allocate, first_expert=held.start, num_experts=total)
 
-    def _router_tensor(self, key: str, *shape: int) -> torch.Tensor:
-        name = f"{self._router}.{key}"
-        tensor = self._files.tensor(name)
-        with self._files.blamed_for(name):
-            if tensor.shape != shape or tensor.itemsize == 1:
-                raise ValueError(
-                    f"it is {tensor.dtype} {list(tensor.shape)}, but must be {list(shape)}, and "
-                    "not quantised."
-                )
+    def _refuse_unread(self) -> None:
+        block = self._block
+        self._unneeded.update(
+            matrix.name.format(expert)
+            for matrix in block.routed()
+            if not matrix.stacked
+            for expert in range(self._config.experts)
+            if expert not in self._held
+        )
+
+        def is_unneeded(name: str) -> bool:
+            return not self._unneeded.isdisjoint((name, name.rpartition(".")[0]))
+
+        for module in sorted(block.modules):
+            self._storage.refuse_unread(module, is_unneeded)
+
+    def _vector(self, name: str, size: int) -> Tensor:
+        return self._owned(self._block.floats(name, (size,), (1, size))).float().flatten()
+
+    def _owned(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, copy=True)
-
-    def _separate(self, module_of: Callable[[int], str], intermediate: int) -> Reader:
-        numbered = any(name.startswith(f"{module_of(0)}.w1.") for name in self._files.shards)
-
-        def read(expert: int, projection: str) -> Weight:
-            name = projection_name(projection, numbered=numbered)
-            sizes = (intermediate, self.config.hidden)
-            rows, cols = sizes[::-1] if projection == "down" else sizes
-            return read_matrix(self._files, self._scheme, f"{module_of(expert)}.{name}", rows, cols)
-
-        return lambda expert: [read(expert, projection) for projection in _PROJECTIONS]
-
-    def _stacked(self, expert: int) -> list[Weight]:
-        config, size = self.config, self.config.intermediate
-        shapes = {"gate_up": (2 * size, config.hidden), "down": (config.hidden, size)}
-        both, down = (
-            read_stacked(
-                self._files,
-                self._scheme,
-                f"{self._name}.experts.{name}_proj",
-                expert,
-                *shape,
-                scratch=scratch if config.is_gpt_oss or config.is_llama4 else None,
-                biased=config.is_gpt_oss,
-            )
-            for (name, shape), scratch in zip(shapes.items(), self._scratch, strict=True)
-        )
-        halves = (
-            (slice(0, 2 * size, 2), slice(1, 2 * size, 2))
-            if config.is_gpt_oss
-            else (slice(0, size), slice(size, 2 * size))
-        )
-        return [*(cutting.cut_rows(both, half) for half in halves), down]
-
-    def _part(self, intermediate: int) -> slice:
-        units = -(-intermediate // _SHARD_UNIT)
-        if self._world > units:
-            raise ValueError(
-                f"load: shard has a world of {self._world}, but an intermediate of "
-                f"{intermediate} allows at most {units}."
-            )
-        start, stop = (
-            units * rank // self._world * _SHARD_UNIT for rank in (self._rank, self._rank + 1)
-        )
-        return slice(start, min(stop, intermediate))
-
-    def _experts(
-        self,
-        read: Reader,
-        held: Sequence[int],
-        intermediate: int,
-        allocate: slices.Allocate,
-        **options: Any,
-    ) -> Experts:
-        part = self._part(intermediate)
-
-        def own(expert: int) -> tuple[Weight, ...]:
-            with self._files.kept_open():
-                gate, up, down = read(expert)
-            bias = None if self._rank else down.bias
-            return (
-                cutting.cut_rows(gate, part),
-                cutting.cut_rows(up, part),
-                dataclasses.replace(cutting.cut_cols(down, part), bias=bias),
-            )
-
-        names = [f"{self._files.name}, {self._name}: {name}" for name in _PROJECTIONS]
-        gate, up, down = cutting.stack(own, held, allocate, names)
-        precision = "a16" if self._scheme.weight_only else "auto"
-        return Experts(
-            (gate, up), down, activation=self.config.activation, precision=precision, **options
-        )

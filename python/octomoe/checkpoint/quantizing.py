@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save_file
 
-from octomoe.checkpoint.config import Config, read_config
+from octomoe.checkpoint.config import read_config
+from octomoe.checkpoint.family import Family as Config
 from octomoe.checkpoint.files import CONFIG, INDEX, PICKLES, Files
 from octomoe.checkpoint.matrices import projection_name
 from octomoe.weight import quantize
@@ -38,6 +39,7 @@ def quantize_checkpoint(
     """Holds one shard at a time. `output` appears only when it is whole."""
     config = read_config(files)
     _check(files, config, output)
+    numbered = files.json(CONFIG).get("model_type") in ("mixtral", "deepseek_v4")
     shards: dict[str, str] = {}
     kept = {"lm_head"}  # Which is in no file when it is tied.
     count = before = after = 0
@@ -58,7 +60,7 @@ def quantize_checkpoint(
                     kept |= {name.removesuffix(".weight")} if tensor.dim() == 2 else set()
                     continue
                 with files.blamed_for(name):
-                    for own, matrix in _matrices(config, name, tensor):
+                    for own, matrix in _matrices(name, tensor, numbered=numbered):
                         tensors[own], tensors[f"{own}_scale_inv"] = _to_fp8(matrix, device)
                         count += 1
             (draft / shard).parent.mkdir(parents=True, exist_ok=True)
@@ -88,15 +90,14 @@ def _check(files: Files, config: Config, output: Path) -> None:
         raise ValueError(f"output is {str(output)!r}, but must not exist yet.")
     if not output.parent.is_dir():
         raise ValueError(f"output is {str(output)!r}, but its parent folder is missing.")
-    if config.quantization.values:
+    if files.json(CONFIG).get("quantization_config"):
         raise ValueError(
             f"{files.path(CONFIG)} has a quantization_config, but the model must not be "
             "quantised yet."
         )
-    if config.is_gpt_oss or config.is_llama4:
+    if config.transposed:
         raise ValueError(
-            f"{files.name} is a {config.model_type} model, whose experts transformers cannot "
-            "load as block FP8."
+            f"{files.name} has transposed experts, which transformers cannot load as block FP8."
         )
     if config.hidden % BLOCK[0] or config.intermediate % BLOCK[0]:
         raise ValueError(
@@ -108,7 +109,7 @@ def _check(files: Files, config: Config, output: Path) -> None:
 
 
 def _matrices(
-    config: Config, name: str, tensor: torch.Tensor
+    name: str, tensor: torch.Tensor, *, numbered: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each expert's own. When transformers expands FP8, it would leave a stack of them unscaled."""
     experts, _, key = name.rpartition(".")
@@ -117,7 +118,6 @@ def _matrices(
         return
     if tensor.dim() != 3:
         raise ValueError(f"it has shape {list(tensor.shape)}, but must have 3 axes.")
-    numbered = config.model_type in ("mixtral", "deepseek_v4")
     parts = ("down",) if key == "down_proj" else ("gate", "up")
     projections = [projection_name(part, numbered=numbered) for part in parts]
     for expert, own in enumerate(tensor):

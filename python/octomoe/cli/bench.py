@@ -59,7 +59,7 @@ def bench(
     where = machine.select_device(device)
     layers = options.layers(shape, experts, local_experts, top_k, hidden, intermediate, scales)
     if model is not None:
-        layers.insert(0, models.shape_of(Files(model)))
+        layers.insert(0, models.shape_of(Files(model), format))
     if not layers:
         layers = [shapes.named(name) for name in shapes.DEFAULT_SHAPES[where.type]]
     layers = [options.in_format(layer, format) for layer in layers]
