@@ -97,11 +97,11 @@ def test_a_tensor_that_does_not_fit(whole, change, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "kimi_k3"}, "model_type is 'kimi_k3', but must be one of deepseek_v3"),
+        ({"model_type": "kimi_k3"}, "model_type is 'kimi_k3', but must be a family of MoE"),
         ({"hidden_size": "256"}, "hidden_size is '256'"),
         ({"num_experts_per_tok": None}, "num_experts_per_tok is None"),
         ({"hidden_act": "situ"}, "hidden_act is 'situ'"),
-        ({"topk_group": 9}, "top_groups is 9"),
+        ({"topk_group": 9}, "topk_group is 9"),
         (
             {"quantization_config": {"quant_method": "bitsandbytes"}},
             "quant_method is 'bitsandbytes'",

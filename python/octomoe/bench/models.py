@@ -20,7 +20,6 @@ from octomoe.checkpoint.config import read_sizes
 from octomoe.checkpoint.files import Files
 from octomoe.checkpoint.storage import Storage
 from octomoe.hybrid import slices
-from octomoe.weight import FORMATS
 
 #: A smaller layer is copied, so that no call finds its weights in a cache.
 _COLD_BYTES = 1 << 30
@@ -31,22 +30,15 @@ _COMPARED_TOKENS = 64
 def shape_of(files: Files, format: str | None = None) -> Shape:
     """The routed experts, from the configuration alone. `format` replaces the model's own."""
     sizes, family = read_sizes(files)
-    declared = Storage(files).declared()
-    if format is None and declared.format not in FORMATS:
-        raise ValueError(
-            f"{files.name} has {declared.format.upper()} experts, for which there is no kernel "
-            "yet. Choose another format with --format."
-        )
+    try:
+        own, scales = Storage(files).declared()
+    except ValueError as error:
+        if format is None:
+            raise ValueError(f"{error} With --format, another is timed in its place.") from None
+        own, scales = format, "block"
     # The benchmark's random experts always have a gate.
     name = name_of(files) + ("" if family.gated else " (with a gate)")
-    return Shape(
-        name,
-        sizes.experts,
-        *sizes,
-        declared.scales,
-        format or declared.format,
-        gpt_oss=family.interleaved,
-    )
+    return Shape(name, sizes.experts, *sizes, scales, format or own, gpt_oss=family.interleaved)
 
 
 def name_of(files: Files) -> str:

@@ -90,7 +90,7 @@ class Block:
         return whole
 
     def floats(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
-        """A tensor that must have one of these shapes. It may be a view of the file."""
+        """A tensor that must have one of these shapes."""
         tensor = self._storage.tensor(name)
         with self._storage.files.blamed_for(name):
             if tensor.shape not in shapes or tensor.dtype not in FLOATS:
@@ -176,7 +176,7 @@ class Block:
         return (
             matrix.rows != matrix.cols
             and matrix.name in files.shards
-            and files.tensor(matrix.name).shape[1:] == (matrix.cols, matrix.rows)
+            and files.shape(matrix.name)[1:] == (matrix.cols, matrix.rows)
         )
 
     def _rows(self, module: str) -> int:
@@ -184,7 +184,7 @@ class Block:
         files = self._storage.files
         first = files.first_of(f"{module}.weight", f"{module}.weight_packed")
         name = first or files.first_of(module, f"{module}.scales") or f"{module}.weight"
-        shape = files.tensor(name).shape
+        shape = files.shape(name)
         if len(shape) != 2:
             raise ValueError(
                 f"{files.name}, {name}: it has shape {list(shape)}, but must have 2 axes."

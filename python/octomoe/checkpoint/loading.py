@@ -154,7 +154,7 @@ class _Part:
             )
         router = router_of(config)
         options: dict[str, Any] = {
-            "router_weight": self._owned(weight).float().mul_(config.logit_scale),
+            "router_weight": self._placed(weight).float() * config.logit_scale,
             "logit_cap": config.logit_cap or None,
             "zero_experts": config.zero_experts if self._is_first else 0,
         }
@@ -186,7 +186,7 @@ class _Part:
                     f"it is {table.dtype} {list(table.shape)}, but must be [vocabulary, "
                     f"{config.top_k}] integers from 0 to {config.experts - 1}."
                 )
-        return self._owned(table)
+        return self._placed(table)
 
     def _stages(self) -> dict[str, Any]:
         config, block = self._config, self._block
@@ -196,10 +196,10 @@ class _Part:
             down, down_bias = block.linear(down_name, config.latent, config.hidden)
             up, up_bias = block.linear(up_name, config.hidden, config.latent)
             options["latent"] = Latent(
-                self._owned(down),
-                self._owned(up),
-                down_bias=None if down_bias is None else self._owned(down_bias),
-                up_bias=self._owned(up_bias) if up_bias is not None and self._is_first else None,
+                self._placed(down),
+                self._placed(up),
+                down_bias=None if down_bias is None else self._placed(down_bias),
+                up_bias=self._placed(up_bias) if up_bias is not None and self._is_first else None,
             )
         norms = {place: self._norm(place, stored) for place, stored in config.norms.items()}
         if self._held.start:
@@ -215,7 +215,7 @@ class _Part:
         config, block = self._config, self._block
         size = config.expert_hidden if place in LATENT_PLACES else config.hidden
         shapes = [(size,), (self._logits, size)] if place == "expert" else [(size,)]
-        gain = self._owned(block.floats(block.find(*stored.names), *shapes)).float()
+        gain = self._placed(block.floats(block.find(*stored.names), *shapes)).float()
         gain = (gain + stored.gain_offset) * (size**-0.5 if stored.over_root_size else 1)
         return Norm(gain, eps=stored.eps, gain_on=stored.gain_on)
 
@@ -239,7 +239,7 @@ class _Part:
                 raise ValueError(
                     f"{self._storage.files.name} has a tensor of unknown use, {gate}.bias."
                 )
-            options["shared_gate"] = self._owned(weight[0])
+            options["shared_gate"] = self._placed(weight[0])
         reader = ExpertsReader(self._storage, block, self._shard, shared=True)
         return options | {"shared": reader.read(range(1), slices.allocating_on(self._device))}
 
@@ -274,7 +274,7 @@ class _Part:
             self._storage.refuse_unread(module, is_unneeded)
 
     def _vector(self, name: str, size: int) -> Tensor:
-        return self._owned(self._block.floats(name, (size,), (1, size))).float().flatten()
+        return self._placed(self._block.floats(name, (size,), (1, size))).float().flatten()
 
-    def _owned(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device, copy=True)
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device).contiguous()

@@ -29,7 +29,7 @@ class ExpertsReader:
         files, experts = storage.files, block.config.experts
         for matrix in self._matrices:
             stack = matrix.stacked and files.first_of(matrix.name, f"{matrix.name}_blocks")
-            if stack and (shape := list(files.tensor(stack).shape))[:1] != [experts]:
+            if stack and (shape := list(files.shape(stack)))[:1] != [experts]:
                 raise ValueError(
                     f"{files.name}, {stack}: it has shape {shape}, but the configuration has "
                     f"{experts} experts."
@@ -55,8 +55,7 @@ class ExpertsReader:
         )
 
     def _expert(self, expert: int) -> tuple[Weight, ...]:
-        with self._storage.files.kept_open():
-            *first, down = (self._matrix(matrix, expert) for matrix in self._matrices)
+        *first, down = (self._matrix(matrix, expert) for matrix in self._matrices)
         if self._matrices[0].holds == "gate_up":
             size = self._matrices[-1].cols
             halves = (
