@@ -99,6 +99,8 @@ class Batch:
         self.row_shape = (hidden,) if options.combine else (self.top_k, hidden)
         self.result = options.result(call, x, self.top_k, out)
         self._rows("out", self.result, _VALUES, *self.row_shape)
+        if out is not None:
+            self._check_writable(out)
 
     def finish(self, sums: Tensor) -> Tensor:
         """Fills the result from `[tokens, ...]` sums, with one rounding. Call it in no_grad."""
@@ -120,6 +122,21 @@ class Batch:
                 f"{self._call}: workspace has {workspace.nbytes} bytes, with strides "
                 f"{list(workspace.stride())}, but this call needs {needed_bytes} contiguous ones."
             )
+
+    def _check_writable(self, out: Tensor) -> None:
+        """PyTorch would refuse it only at the end, when the other ranks have gone on."""
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(
+                f"{self._call}: out was made in inference mode, so it can be written only there."
+            )
+        span = 1
+        for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+            if size > 1 and stride < span and out.numel():
+                raise ValueError(
+                    f"{self._call}: out has shape {list(out.shape)}, but its strides "
+                    f"{list(out.stride())} make its elements overlap, and it is written."
+                )
+            span += stride * (size - 1)
 
     def _typed(self, name: str, value: object, dtypes: Sequence[torch.dtype]) -> Tensor:
         tensor = arguments.tensor(self._call, name, value)

@@ -11,9 +11,10 @@ from octomoe import _arguments as arguments
 from octomoe import _native, _ops, _tuning, _workspace
 from octomoe._autograd import forbid_backward
 from octomoe._call import Options, top_k_of
+from octomoe._origin import Origin
 from octomoe.activation import KINDS, Activation
 from octomoe.router import Router
-from octomoe.weight import Weight
+from octomoe.weight import Weight, check_stacked_halves
 
 LAYOUTS = ("gate_up", "up_gate", "interleaved", "ungated")
 PRECISIONS = ("auto", "a16", "a8")
@@ -69,6 +70,7 @@ class Experts:
         expert_map: Global id to local, -1 if absent; in place of `first_expert`.
         batch_invariant: A token's bits then do not depend on the rest of its batch. It is slower.
         max_sms: Leaves the GPU's other multiprocessors free.
+        origin: Set by `load`: which part of which layer these are.
     """
 
     gate_up: Weight | tuple[Weight, Weight]
@@ -81,6 +83,7 @@ class Experts:
     expert_map: torch.Tensor | None
     batch_invariant: bool
     max_sms: int | None
+    origin: Origin | None
     # Each object has its own. So declared, they are no fields.
     _spec: ClassVar[arguments.Spec]
     _packed: ClassVar[_ops.Packed]
@@ -98,6 +101,7 @@ class Experts:
         expert_map: torch.Tensor | None = None,
         batch_invariant: bool = False,
         max_sms: int | None = None,
+        origin: Origin | None = None,
     ) -> None:
         first: Weight | tuple[Weight, Weight]
         if isinstance(gate_up, tuple | list) and len(gate_up) == 2:
@@ -120,8 +124,15 @@ class Experts:
             batch_invariant=batch_invariant,
             max_sms=max_sms,
         )
+        if origin is not None:
+            arguments.instance("Experts", "origin", origin, Origin)
+        # Weights that were cut again are no longer the part that it describes.
+        is_that_part = origin is not None and origin.stop - origin.start == self.down.shape[2]
+        vars(self)["origin"] = origin if is_that_part else None
         vars(self)["_spec"] = self._untuned_spec()
         _native.check_experts(self._spec)
+        if isinstance(first, Weight) and layout in ("gate_up", "up_gate"):
+            check_stacked_halves(first)
         self._set_tuning(())
         if self.down.data.is_cuda and (folder := _tuning.folder()):
             self._set_tuning(_tuning.load(folder / self._tuning_key().file_name()))

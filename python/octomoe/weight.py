@@ -31,6 +31,8 @@ class Weight:
         bias: `[experts, rows]`.
         format: One of `FORMATS`. All but `"int4"` and `"mxfp4"` are inferred from `data`.
         offset: Where a tensor-parallel shard starts inside its first scale block.
+        blocked_whole: Says that stacked gate and up rows were cut into blocks as one matrix, so
+            that a block may hold rows of both. `quantize` sets it.
     """
 
     data: torch.Tensor
@@ -41,8 +43,10 @@ class Weight:
     bias: torch.Tensor | None = None
     format: str | None = None
     offset: tuple[int, int] = (0, 0)
+    blocked_whole: bool = False
 
     def __post_init__(self) -> None:
+        arguments.flag("Weight", "blocked_whole", self.blocked_whole)
         if self.block is not None:
             object.__setattr__(self, "block", arguments.extent("Weight", "block", self.block))
         object.__setattr__(self, "offset", arguments.extent("Weight", "offset", self.offset))
@@ -73,6 +77,21 @@ class Weight:
     def __repr__(self) -> str:
         shape = list(self.shape)
         return f"Weight({self.format}, {shape}, block={self.block}, device={self.data.device})"
+
+
+def check_stacked_halves(gate_up: Weight) -> None:
+    """Refuses scales that fit both the halves blocked alone and the whole blocked as one."""
+    if gate_up.block is None or gate_up.blocked_whole:
+        return
+    intermediate, block_rows = gate_up.shape[1] // 2, gate_up.block[0]
+    if 2 * (intermediate % block_rows) > block_rows:
+        raise ValueError(
+            f"Experts: gate_up.scale has {2 * -(-intermediate // block_rows)} row blocks, which "
+            f"for an intermediate of {intermediate} and blocks of {block_rows} rows can be read in "
+            "two ways. If gate and up were quantised apart, as in most checkpoints, pass them as a "
+            "pair (gate, up). If they were quantised as one matrix, pass Weight(..., "
+            "blocked_whole=True)."
+        )
 
 
 def quantize(
@@ -128,6 +147,7 @@ def quantize(
         block=block,
         zero=tensor.new_empty(grid, dtype=torch.uint8) if zero_points else None,
         format=format,
+        blocked_whole=block is not None,
     )
     _native.quantize(tensor, weight._spec())
     return weight

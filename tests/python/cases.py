@@ -71,7 +71,7 @@ def random_weight(
         scale = scale.permute(2, 1, 0).contiguous().permute(2, 1, 0)
     zeros = random_zeros(format, zero, scale.shape, device) if zero else None
     options = {"block": block, "zero": zeros, "bias": bias, "format": format, "offset": offset}
-    return om.Weight(data[..., :elements], scale, **options)
+    return om.Weight(data[..., :elements], scale, blocked_whole=True, **options)
 
 
 @dataclass

@@ -306,6 +306,8 @@ def test_one_ranks_bad_call_fails_on_all_and_the_next_works(ranks, kind):
         ({"add": x, "combine": False}, "add was given"),
         ({"live_tokens": ids}, "live_tokens has shape [4, 3]"),
         ({"out": x[:3]}, "out has shape [3, 320]"),
+        ({"out": x[:1].expand_as(x)}, "make its elements overlap"),
+        ({"out": torch.inference_mode()(x.clone)()}, "out was made in inference mode"),
         ({"workspace": small}, "workspace"),
     ]
     if kind != "all_to_all":

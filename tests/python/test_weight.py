@@ -135,3 +135,29 @@ def test_the_arguments_stay_readable():
     assert weight.scale is scale
     assert (weight.block, weight.offset, weight.format) == ((8, 8), (0, 4), "fp8")
     assert weight.zero is weight.bias is None
+
+
+@pytest.mark.parametrize("layout", ["gate_up", "up_gate"])
+@pytest.mark.parametrize(("intermediate", "block_rows"), [(65, 128), (224, 128), (50, 32)])
+def test_scales_that_fit_two_readings_are_refused(intermediate, block_rows, layout):
+    block = (block_rows, 128)
+    gate, up = (om.quantize(torch.randn(1, intermediate, 128), block=block) for _ in range(2))
+    down = om.quantize(torch.randn(1, 128, intermediate))
+    data, scale = torch.cat((gate.data, up.data), 1), torch.cat((gate.scale, up.scale), 1)
+    with pytest.raises(ValueError, match=r"in two ways.*a pair \(gate, up\).*blocked_whole=True"):
+        om.Experts(om.Weight(data, scale, block=block), down, layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("intermediate", "layout", "says_so"),
+    [(224, "gate_up", True), (192, "gate_up", False), (224, "interleaved", False)],
+)
+def test_scales_of_one_matrix_are_read_as_such(intermediate, layout, says_so):
+    rows = torch.randn(1, 2 * intermediate, 128) * torch.linspace(0.1, 1, 2 * intermediate)[:, None]
+    made, down = om.quantize(rows), torch.randn(1, 128, intermediate)
+    given = om.Weight(made.data, made.scale, block=made.block, blocked_whole=says_so)
+    inputs = (torch.randn(3, 128), torch.zeros(3, 1, dtype=torch.int32), torch.ones(3, 1))
+    expected = om.reference(om.Experts(made.dequantize(), down, layout=layout), *inputs)
+    for weight in (made, given):
+        result = om.Experts(weight, down, layout=layout)(*inputs)
+        assert (result - expected).norm() < 0.01 * expected.norm()

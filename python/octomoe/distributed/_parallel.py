@@ -23,6 +23,11 @@ class Parallel(Composite):
         device = experts.down.data.device if isinstance(experts, Experts) else torch.device("cpu")
         self._ranks = Ranks(self._name, group, device)
 
+    @property
+    def _has_every_process(self) -> bool:
+        """Otherwise other groups may hold the rest of the layer, for the caller to add."""
+        return self._ranks.world == dist.get_world_size()
+
     def _layer_facts(self) -> Facts:
         experts = arguments.instance(self._name, "experts", self.experts, Experts)
         first = experts.gate_up if isinstance(experts.gate_up, tuple) else (experts.gate_up,)

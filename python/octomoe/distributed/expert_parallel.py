@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch.nn import functional
 from octomoe import _arguments as arguments
 from octomoe._composite import Batch, is_capturing
 from octomoe._subset import held_ids, looked_up, stated_total
+from octomoe.distributed._coverage import check_slices_alike
 from octomoe.distributed._packets import Packets
 from octomoe.distributed._parallel import Parallel
 from octomoe.distributed._ranks import Facts
@@ -50,7 +52,10 @@ class ExpertParallel(Parallel):
         ranks = self._ranks
         with ranks.failing_together(ranks.compare):
             facts = self._layer_facts() | self._option_facts()
-        owners = _owners(ranks.compare(facts, held_ids(experts)), stated_total(experts))
+        own = (held_ids(experts), experts.origin)
+        held, origins = zip(*ranks.compare(facts, own), strict=True)
+        check_slices_alike(self._name, origins, must_be_whole=self._has_every_process)
+        owners = _owners(held, stated_total(experts))
         self._owners = torch.tensor(owners, dtype=torch.int32, device=ranks.device)
         self.experts = dataclasses.replace(experts, num_experts=len(owners))
 
@@ -137,7 +142,7 @@ def _add_trips(returned: Tensor, slots: Tensor, trips: Tensor) -> Tensor:
     )
 
 
-def _owners(held: list[list[int]], total: int | None) -> list[int]:
+def _owners(held: Sequence[list[int]], total: int | None) -> list[int]:
     """Each expert's rank."""
     owners: dict[int, int] = {}
     for rank, ids in enumerate(held):

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octomoe._composite import Batch
-from octomoe._subset import held_ids
+from octomoe._subset import held_ids, stated_total
+from octomoe.distributed._coverage import check_slices_tile
 from octomoe.distributed._parallel import Parallel
 from octomoe.distributed._ranks import Facts
 from octomoe.experts import Experts
@@ -27,8 +28,17 @@ class TensorParallel(Parallel):
         super().__init__(experts, group)
         ranks = self._ranks
         with ranks.failing_together(ranks.compare):
-            facts = self._layer_facts() | {"the set of experts": _as_range(held_ids(experts))}
-        biased = ranks.compare(facts, experts.down.bias is not None)
+            facts, held = self._layer_facts(), held_ids(experts)
+        facts["the set of experts"] = _as_range(held)
+        own = (experts.down.bias is not None, experts.origin)
+        biased, origins = zip(*ranks.compare(facts, own), strict=True)
+        check_slices_tile(self._name, origins)
+        total = stated_total(experts)
+        if any(origins) and self._has_every_process and total not in (None, len(held)):
+            raise ValueError(
+                f"{self._name}: the ranks hold {len(held)} of {total} experts, and no process has "
+                "the rest. Load each part without experts=."
+            )
         if any(biased[: ranks.rank]):
             down = dataclasses.replace(experts.down, bias=None)
             self.experts = dataclasses.replace(experts, down=down)
