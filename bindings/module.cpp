@@ -127,10 +127,17 @@ CallOptions to_options(nb::handle spec, const char* call) {
           .ids_out = fields.optional_tensor("ids_out")};
 }
 
+/// Runs Python's pending signal handlers, and throws what they raise, such as KeyboardInterrupt.
+void handle_signals() {
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 /// Calls run(context) without the interpreter lock.
 template <class Run>
 auto on_device(Device device, Run run) {
-  const Context context = torch().context(device);
+  Context context = torch().context(device);
+  if (device.kind == DeviceKind::cpu) context.between_chunks = handle_signals;
   const nb::gil_scoped_release unlocked;
   return run(context);
 }

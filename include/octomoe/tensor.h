@@ -50,6 +50,9 @@ struct Context {
   void* stream = nullptr;  ///< A cudaStream_t, for tensors on a GPU.
   int threads = 0;         ///< For tensors on the CPU; 0 takes OpenMP's default.
   const Meanwhile* meanwhile = nullptr;
+  /// Called on the calling thread between the chunks of a long batch. It may throw to end the call,
+  /// which leaves the output partly written.
+  void (*between_chunks)() = nullptr;
 };
 
 }  // namespace octomoe

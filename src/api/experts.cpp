@@ -51,6 +51,7 @@ void launch(const core::Layer& layer, const Tuning& tuning, const core::Batch& b
   const RoutingScratch scratch(arena, batch.tokens, batch.top_k);
 
   for (int first = 0; first < batch.tokens;) {
+    if (first > 0 && context.between_chunks != nullptr) context.between_chunks();
     // NOLINTNEXTLINE(misc-const-correctness): not every `prepare` changes it.
     core::Batch chunk = batch.chunk(first, std::min(choice.chunk_tokens, batch.tokens - first));
     prepare(chunk, scratch);

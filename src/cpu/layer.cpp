@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <new>
 #include <optional>
 #include <utility>
 
@@ -261,6 +262,15 @@ class Worker final : Upcoming {
   core::SlotFactors factors_[kMaxTileInputs];
 };
 
+/// This thread's, or null if memory has run out. It is too large for a small stack, and cannot be
+/// in the workspace, whose size does not depend on the number of threads. A thread keeps it until
+/// it ends, so that a warm call faults in no pages.
+Scratch* thread_scratch() {
+  thread_local std::unique_ptr<Scratch> scratch;
+  if (!scratch) scratch.reset(new (std::nothrow) Scratch);
+  return scratch.get();
+}
+
 }  // namespace
 
 int max_chunk_tokens(const core::Layer& layer, int top_k) {
@@ -277,17 +287,17 @@ std::size_t layer_workspace_bytes(const core::Layer& layer, int tokens, int top_
 
 void run_layer(const Engine& engine, const core::Layer& layer, const core::Batch& batch,
                std::byte* workspace, int threads, const Meanwhile* meanwhile) {
+  if (thread_scratch() == nullptr) throw std::bad_alloc();
   core::Arena arena(workspace);
   Chunk chunk{engine, layer, batch, threads, {arena, layer, batch.tokens, batch.top_k}};
   alignas(kLineBytes) std::atomic<int> working = 0;
 #pragma omp parallel num_threads(threads)
-  {
+  if (Scratch* scratch = thread_scratch()) {  // A thread without one leaves its tasks to the rest.
     const bool is_diverted = meanwhile != nullptr && omp_get_thread_num() == 0;
     const bool is_alone = omp_get_num_threads() == 1;
     if (is_diverted && !is_alone) meanwhile->work(meanwhile->argument);
     if (meanwhile != nullptr) ++working;
-    Scratch scratch;  // On the stack, since the workspace's size cannot depend on the threads.
-    Worker(chunk, scratch).run();
+    Worker(chunk, *scratch).run();
     // No task is left to claim, so once no thread is working they are all done.
     if (meanwhile != nullptr && --working == 0) std::atomic_ref(*meanwhile->finished).store(1);
     if (is_diverted && is_alone) meanwhile->work(meanwhile->argument);

@@ -1,7 +1,10 @@
 // Routing on the CPU, by the rules of core/routing.h.
+#include <omp.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <vector>
 
 #include "cpu/steps.h"
 
@@ -11,9 +14,6 @@ namespace {
 /// Fewer logits than this are not worth waking the other threads for.
 constexpr std::int64_t kParallelLogits = 4096;
 
-template <class T>
-using PerExpert = std::array<T, core::kMaxExperts>;
-
 /// The index of the first of the highest ranks, which it then excludes.
 int take_best(std::uint32_t* ranks, int count) {
   std::uint32_t* best = std::max_element(ranks, ranks + count);
@@ -21,7 +21,7 @@ int take_best(std::uint32_t* ranks, int count) {
   return static_cast<int>(best - ranks);
 }
 
-void score_experts(const core::Routing& routing, int token, PerExpert<float>& scores) {
+void score_experts(const core::Routing& routing, int token, float* scores) {
   float largest = -INFINITY;
   for (int e = 0; e < routing.experts; ++e) {
     scores[e] = routing.logits.at(token, e);
@@ -36,10 +36,9 @@ void score_experts(const core::Routing& routing, int token, PerExpert<float>& sc
   for (int e = 0; e < routing.experts; ++e) scores[e] /= sum;
 }
 
-void route_token(const core::Routing& routing, int token) {
-  PerExpert<float> scores;
-  PerExpert<std::uint32_t> ranks;
-  PerExpert<std::uint32_t> group_ranks;
+/// `scores` has room for the experts, and `ranks` for the experts and then the groups.
+void route_token(const core::Routing& routing, int token, float* scores, std::uint32_t* ranks) {
+  std::uint32_t* group_ranks = ranks + routing.experts;
   score_experts(routing, token, scores);
 
   const int size = routing.experts / routing.groups;
@@ -52,8 +51,7 @@ void route_token(const core::Routing& routing, int token) {
     }
     group_ranks[group] = core::rank_of(keys.score(routing.group_score, size));
   }
-  for (int kept = 0; kept < routing.top_groups; ++kept)
-    take_best(group_ranks.data(), routing.groups);
+  for (int kept = 0; kept < routing.top_groups; ++kept) take_best(group_ranks, routing.groups);
   for (int e = 0; e < routing.experts; ++e) {
     if (group_ranks[e / size] != core::kExcluded) ranks[e] = core::kExcluded;
   }
@@ -61,7 +59,7 @@ void route_token(const core::Routing& routing, int token) {
   std::array<int, core::kMaxTopK> ids{};
   float sum = 0;
   for (int k = 0; k < routing.top_k; ++k) {
-    ids[k] = take_best(ranks.data(), routing.experts);
+    ids[k] = take_best(ranks, routing.experts);
     sum += scores[ids[k]];
   }
   for (int k = 0; k < routing.top_k; ++k) {
@@ -75,8 +73,16 @@ void route_token(const core::Routing& routing, int token) {
 
 void route(const core::Routing& routing, int threads) {
   const bool parallel = std::int64_t{routing.tokens} * routing.experts >= kParallelLogits;
-#pragma omp parallel for num_threads(threads) if (parallel)
-  for (int token = 0; token < routing.tokens; ++token) route_token(routing, token);
+  const int team = parallel ? threads : 1;
+  // On the heap, for threads with small stacks. A cache line lies between the threads' parts.
+  const std::size_t stride = routing.experts + routing.groups + kLineWords;
+  std::vector<float> scores(team * stride);
+  std::vector<std::uint32_t> ranks(team * stride);
+#pragma omp parallel for num_threads(team)
+  for (int token = 0; token < routing.tokens; ++token) {
+    const std::size_t own = omp_get_thread_num() * stride;
+    route_token(routing, token, &scores[own], &ranks[own]);
+  }
 }
 
 }  // namespace octomoe::cpu

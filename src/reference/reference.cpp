@@ -109,6 +109,7 @@ void run(const core::Layer& layer, const core::Batch& batch, const Context& cont
       const std::size_t count = std::min(kSlotsAtOnce, slots.size() - first);
       run_slots(layer, batch, expert, std::span(slots).subspan(first, count),
                 core::thread_count(context));
+      if (context.between_chunks != nullptr) context.between_chunks();
     }
   }
 }

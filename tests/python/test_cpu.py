@@ -1,14 +1,19 @@
 """What the CPU back end promises about its process. Each test has a fresh one."""
 
 import ctypes
+import dataclasses
 import multiprocessing
 import os
 import resource
-from concurrent.futures import ProcessPoolExecutor
+import signal
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 
+import octomoe as om
 from cases import assert_right, make_case
 from conftest import Backend
 
@@ -71,3 +76,46 @@ def run_with_a_small_signal_stack():
 def test_a_process_that_linux_refuses_amx_still_runs():
     """It refuses when a signal stack has no room for the tiles."""
     in_a_new_process(run_with_a_small_signal_stack)
+
+
+def run_on_a_small_stack():
+    case = make_case(Backend("cpu", "auto"), tokens=300)
+    router, logits = om.Router(2), torch.randn(300, 4096)
+
+    def run():
+        ids, weights = router(logits)
+        batches = [(case.x[:n], ids[:n] % 4, weights[:n]) for n in (1, 20, 300)]
+        return torch.cat([case.experts(*batch) for batch in batches])
+
+    expected = run()
+    threading.stack_size(64 << 10)
+    with ThreadPoolExecutor(1) as pool:
+        return torch.equal(pool.submit(run).result(), expected)
+
+
+def test_a_thread_may_have_a_small_stack():
+    assert in_a_new_process(run_on_a_small_stack)
+
+
+def interrupt_a_long_call():
+    """A signal is pending at every moment, and raises once the first row has been written."""
+    case = make_case(Backend("cpu", "auto"), tokens=4096, experts=64, top_k=64, hidden=32)
+    out = torch.full_like(case.x, torch.nan)
+
+    def interrupt(*_):
+        if not out[0].isnan().any():
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    with pytest.raises(KeyboardInterrupt):
+        case.run(out=out)
+    assert out[-1].isnan().all()
+    assert_right(
+        dataclasses.replace(case, x=case.x[:2], ids=case.ids[:2], weights=case.weights[:2])
+    )
+
+
+def test_an_interrupt_ends_a_long_call_between_its_chunks():
+    in_a_new_process(interrupt_a_long_call)
