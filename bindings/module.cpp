@@ -124,7 +124,8 @@ CallOptions to_options(nb::handle spec, const char* call) {
           .combine = fields.value<bool>(),
           .add = fields.optional_tensor("add"),
           .live_tokens = fields.optional_tensor("live_tokens"),
-          .ids_out = fields.optional_tensor("ids_out")};
+          .ids_out = fields.optional_tensor("ids_out"),
+          .padding = fields.optional_tensor("padding")};
 }
 
 /// Runs Python's pending signal handlers, and throws what they raise, such as KeyboardInterrupt.
@@ -283,6 +284,14 @@ void route(nb::handle router_spec, nb::handle tensors) {
             [&](const Context& context) { router(views[0], views[1], views[2], context); });
 }
 
+bool project(nb::handle tensors) {
+  Fields fields(tensors, "logits");
+  const std::array views = {fields.tensor("x"), fields.tensor("weight"), fields.tensor("logits")};
+  return on_device(views[0].device, [&](const Context& context) {
+    return try_logits(views[0], views[1], views[2], context);
+  });
+}
+
 void translate(const std::exception_ptr& error, void* /*payload*/) {
   try {
     std::rethrow_exception(error);
@@ -323,6 +332,7 @@ void define(nb::module_& module) {
   });
   module.def("reference", run_reference);
   module.def("route", route);
+  module.def("try_logits", project);
   module.def("quantize", [](nb::handle tensor, nb::handle spec) {
     const Tensor values = torch().view(tensor, "quantize", "tensor");
     const Weight into = to_weight(spec, "quantize");

@@ -63,6 +63,7 @@ struct CallOptions {
   std::optional<Tensor> add{};          ///< [..., hidden], added before the final rounding.
   std::optional<Tensor> live_tokens{};  ///< An int32 scalar; later rows come out zero.
   std::optional<Tensor> ids_out{};      ///< For `moe`: receives the chosen ids.
+  std::optional<Tensor> padding{};      ///< For `moe`: [tokens] uint8; where set, ids are -1.
 };
 
 /// What a call will run.

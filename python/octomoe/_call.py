@@ -19,6 +19,7 @@ class Options(NamedTuple):
     add: torch.Tensor | None
     live_tokens: torch.Tensor | None
     ids_out: torch.Tensor | None = None
+    padding: torch.Tensor | None = None
 
     def spec(self, call: str, x: torch.Tensor) -> arguments.Spec:
         x_scale = self.x_scale
@@ -32,6 +33,7 @@ class Options(NamedTuple):
             self.add,
             self.live_tokens,
             self.ids_out,
+            None if self.padding is None else _flags(call, self.padding),
         )
 
     def result(
@@ -54,6 +56,12 @@ class Options(NamedTuple):
         if self.combine:  # Three times as quick as new_empty.
             return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
         return x.new_empty((*x.shape[:-1], top_k, *x.shape[-1:]), dtype=dtype)
+
+
+def _flags(call: str, padding: torch.Tensor) -> torch.Tensor:
+    if arguments.tensor(call, "padding", padding).dtype != torch.bool:
+        raise TypeError(f"{call}: padding has dtype {padding.dtype}, but must be torch.bool.")
+    return padding.view(torch.uint8)
 
 
 def _check_tokens(call: str, tokens: int, top_k: int) -> None:

@@ -80,13 +80,14 @@ def run(
     ids_out: Tensor | None,
     out: Tensor,
     workspace: Tensor | None,
+    padding: Tensor | None = None,
 ) -> None:
     """`inputs` is x, ids and weights if `router` is "null", and otherwise x and logits."""
     _native.run(
         _unpack(experts, experts_tensors),
         _unpack(router, router_tensors),
         (*inputs, out),
-        (x_scale, scale, weight_on, combine, add, live_tokens, ids_out),
+        (x_scale, scale, weight_on, combine, add, live_tokens, ids_out, padding),
         _workspace.given_or_taken(workspace, experts_tensors[0]),
     )
 

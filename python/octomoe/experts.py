@@ -276,7 +276,9 @@ class Experts:
         if torch.compiler.is_compiling():
             rule = _ops.NO_ROUTER if router is None else router._packed
             with torch.no_grad():
-                torch.ops.octomoe.run(*self._packed, *rule, list(inputs), *spec, result, workspace)
+                torch.ops.octomoe.run(
+                    *self._packed, *rule, list(inputs), *spec[:-1], result, workspace, spec[-1]
+                )
         else:
             _native.run(
                 self._spec,
@@ -315,12 +317,14 @@ def moe(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     ids_out: torch.Tensor | None = None,
+    padding: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`experts(x, *router(logits))` in one call, with the same options and the same bits.
 
-    `ids_out` (`[..., top_k]`, int32 or int64) also receives the chosen ids.
+    `ids_out` (`[..., top_k]`, int32 or int64) also receives the chosen ids. Where `padding`
+    (`[tokens]`, bool) is true, they are -1, so the token reads no expert.
     """
     arguments.instance("moe", "router", router, Router)
     arguments.instance("moe", "experts", experts, Experts)
-    options = Options(x_scale, scale, weight_on, combine, add, live_tokens, ids_out)
+    options = Options(x_scale, scale, weight_on, combine, add, live_tokens, ids_out, padding)
     return experts._run(router, (x, logits), options, out, workspace)

@@ -152,7 +152,9 @@ void moe(const Tensor& x, const Tensor& logits, const Router& router, const Expe
            core::Routing step = routing;
            step.tokens = chunk.tokens;
            step.max_sms = layer.max_sms;
+           step.precedes_experts = true;
            step.logits = routing.logits.from_row(chunk.first_token);
+           step.padding = routing.padding.from_row(chunk.first_token);
            step.ids_copy = routing.ids_copy.from_row(chunk.first_token);
            step.ids = chunk.ids = scratch.ids;
            step.weights = chunk.weights = scratch.weights;

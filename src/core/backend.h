@@ -46,6 +46,12 @@ class Backend {
 
   virtual void route(const Routing& routing, Device device, const Context& context) const = 0;
 
+  /// Does nothing and returns false unless it has a kernel that beats a library's GEMM.
+  [[nodiscard]] virtual bool try_project(const Projection& /*job*/, Device /*device*/,
+                                         const Context& /*context*/) const {
+    return false;
+  }
+
   virtual void assign(const Grouping& grouping, Device device, const Context& context) const = 0;
 
   /// Unlike the rest, this may get no tokens.

@@ -18,6 +18,7 @@ namespace octomoe::core {
 struct Routing {
   Array logits;    ///< [tokens, experts].
   Array bias;      ///< [experts], or absent.
+  Array padding;   ///< [tokens] bytes, or absent.
   Array ids;       ///< [tokens, top_k], written.
   Array ids_copy;  ///< Written likewise, or absent.
   Array weights;   ///< [tokens, top_k], written.
@@ -31,11 +32,27 @@ struct Routing {
   Score score = Score::softmax;
   GroupScore group_score = GroupScore::top2;
   bool renormalize = true;
+  bool precedes_experts = false;  ///< Whether the same call goes on to run the experts.
+
+  /// Whether the token only fills up the batch. Its ids are then -1.
+  [[nodiscard]] OCTOMOE_INLINE bool is_padding(int token) const {
+    return padding && *static_cast<const std::uint8_t*>(padding.address(token)) != 0;
+  }
 
   /// The weight of a chosen expert, given the sum of all the chosen scores.
   [[nodiscard]] OCTOMOE_INLINE float weight(float chosen_score, float sum) const {
     return (renormalize ? chosen_score / (sum + 1e-20F) : chosen_score) * scale;
   }
+};
+
+/// The product that makes the logits.
+struct Projection {
+  Array x;       ///< [tokens, hidden].
+  Array weight;  ///< [experts, hidden].
+  Array logits;  ///< [tokens, experts], written.
+  int tokens = 0;
+  int experts = 0;
+  int hidden = 0;
 };
 
 /// A logit's score. For softmax, `largest` is the row's largest logit, and the caller divides the

@@ -63,8 +63,9 @@ void route_token(const core::Routing& routing, int token, float* scores, std::ui
     sum += scores[ids[k]];
   }
   for (int k = 0; k < routing.top_k; ++k) {
-    routing.ids.set_int(token, k, ids[k]);
-    if (routing.ids_copy) routing.ids_copy.set_int(token, k, ids[k]);
+    const int id = routing.is_padding(token) ? -1 : ids[k];
+    routing.ids.set_int(token, k, id);
+    if (routing.ids_copy) routing.ids_copy.set_int(token, k, id);
     routing.weights.set(token, k, routing.weight(scores[ids[k]], sum));
   }
 }

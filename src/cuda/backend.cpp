@@ -36,6 +36,11 @@ class CudaBackend final : public core::Backend {
     cuda::route(Queue(device, context, routing.max_sms), routing);
   }
 
+  [[nodiscard]] bool try_project(const core::Projection& job, Device device,
+                                 const Context& context) const override {
+    return cuda::try_project(Queue(device, context), job);
+  }
+
   void assign(const core::Grouping& grouping, Device device,
               const Context& context) const override {
     cuda::assign(Queue(device, context, grouping.max_sms), grouping);

@@ -26,6 +26,7 @@ struct Staging {
 };
 
 void stage(const Queue& queue, const Staging& job);
+bool try_project(const Queue& queue, const core::Projection& job);
 void route(const Queue& queue, const core::Routing& routing);
 void sort(const Queue& queue, const core::Sorting& sorting);
 void assign(const Queue& queue, const core::Grouping& grouping);

@@ -54,9 +54,11 @@ class TokenRouter {
     if (first_ >= params_.experts || token >= params_.tokens) return;
     prefetch_line(params_.logits.address(token, first_));
     if (params_.bias) prefetch_line(params_.bias.address(first_));
+    if (params_.padding) prefetch_line(params_.padding.address(token));
   }
 
   __device__ __forceinline__ void route(int token) {
+    const bool is_padding = params_.is_padding(token);
     const core::Array& bias = params_.bias;
     load({bias.data, 0, bias.row_stride, bias.dtype}, 0, 0, keys_);
     load(params_.logits, token, -INFINITY, scores_);
@@ -72,7 +74,7 @@ class TokenRouter {
 #pragma unroll 1
     for (int k = 0; k < params_.top_k; ++k) take_best(chosen_[k]);
     __syncwarp();  // The choices and the scores come from all the lanes.
-    store(token);
+    store(token, is_padding);
     __syncwarp();  // The next token overwrites them.
   }
 
@@ -188,7 +190,7 @@ class TokenRouter {
     });
   }
 
-  __device__ __forceinline__ void store(int token) const {
+  __device__ __forceinline__ void store(int token, bool is_padding) const {
     float sum = 0;
 #pragma unroll 1
     for (int k = lane_index(); k < params_.top_k; k += kWarp) sum += all_scores_[chosen_[k]];
@@ -196,8 +198,9 @@ class TokenRouter {
 #pragma unroll 1
     for (int k = lane_index(); k < params_.top_k; k += kWarp) {
       const int expert = chosen_[k];
-      params_.ids.set_int(token, k, expert);
-      if (params_.ids_copy) params_.ids_copy.set_int(token, k, expert);
+      const int id = is_padding ? -1 : expert;
+      params_.ids.set_int(token, k, id);
+      if (params_.ids_copy) params_.ids_copy.set_int(token, k, id);
       params_.weights.set(token, k, params_.weight(all_scores_[expert], sum));
     }
   }
@@ -219,6 +222,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 4)
   extern __shared__ float shared[];
   TokenRouter<kCount> router(params, shared + warp_index() * params.shared_words());
   router.prefetch(blockIdx.x * (blockDim.x / kWarp) + warp_index());
+  // What follows is the first kernel of an `experts` call too, and so waits before it reads.
+  if (params.precedes_experts) let_successor_start();
   take_turn();
   for_each_by_warp(params.tokens, [&](int token) { router.route(token); });
 }

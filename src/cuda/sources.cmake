@@ -31,6 +31,7 @@ generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/sm90/wgmma_shapes.cuh" 16 3
 # These also serve other GPUs than Hopper: Ampere and Ada directly, and later ones through PTX.
 set(octomoe_portable_kernels
   src/cuda/general/general.cu
+  src/cuda/logits.cu
   src/cuda/probe.cu
   src/cuda/quantize.cu
   src/cuda/route.cu

@@ -44,6 +44,7 @@ CallChecks::CallChecks(const char* call, const Layer& layer, const Tensor& x, co
 
 Batch CallChecks::with_ids(const Tensor& ids, const Tensor& weights) {
   if (options_.ids_out) refuse(call_, "ids_out was given, but only moe takes it.");
+  if (options_.padding) refuse(call_, "padding was given, but only moe takes it.");
   const Argument chosen(call_, "ids", ids, kIndexTypes);
   if (ids.rank < 1 || chosen.last() < 1 || chosen.last() > kMaxTopK) {
     chosen.fail_shape("must be [..., top_k], with top_k from 1 to ", kMaxTopK, ".");
@@ -76,6 +77,10 @@ Batch CallChecks::with_logits(const Tensor& logits, const Router& router, Routin
 
   const Batch batch = check_common(router.top_k());
   keep(scores);
+  if (options_.padding) {
+    const Argument padding(call_, "padding", *options_.padding, {DType::uint8});
+    routing.padding = keep(padding.shaped({batch.tokens}, "[tokens]")).vector();
+  }
   if (options_.ids_out) {
     const Argument ids(call_, "ids_out", *options_.ids_out, kIndexTypes);
     routing.ids_copy = ids.per_token(x_, {router.top_k()}, "top_k ids").writable_rows();

@@ -47,7 +47,7 @@ class CallChecks {
   // NOLINTEND(*-avoid-const-or-ref-data-members)
   Argument x_;
   Argument out_;
-  std::array<std::optional<Argument>, 6> kept_;
+  std::array<std::optional<Argument>, 7> kept_;
   std::size_t kept_count_ = 0;
   bool in_slabs_ = false;  ///< Whether the first axis of x and x_scale may have any stride.
 };
