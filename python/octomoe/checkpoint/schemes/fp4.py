@@ -17,7 +17,5 @@ def read(parts: Parts) -> Weight | None:
     if parts.scale.dtype not in E8M0 or parts.codes.shape == (parts.rows, parts.cols):
         return None
     parts.expect(parts.rows, -(-parts.cols // 2))
-    scale = parts.scale
-    if scale.shape == (parts.codes.numel() // 16, 1):  # ModelOpt lists the blocks of all rows.
-        scale = scale.reshape(parts.rows, -1)
-    return Weight(octets(parts.codes.view(torch.uint8))[None], scale[None], format="mxfp4")
+    data = octets(parts.codes.view(torch.uint8))
+    return Weight(data[None], parts.scale[None], format="mxfp4")
