@@ -7,6 +7,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 HIDDEN, INTERMEDIATE, EXPERTS, VOCABULARY = 256, 128, 8, 96
+#: The promise for FP32 is 1e-5 against FP64, and transformers' own FP32 has as much error again.
+FP32_ERROR = 2e-5
 
 _COMMON = {
     "vocab_size": VOCABULARY,

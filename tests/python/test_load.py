@@ -10,10 +10,7 @@ import transformers
 
 import models
 import octomoe as om
-from models import HIDDEN, block_result, error_of, make_model
-
-#: The promise for FP32 is 1e-5 against FP64, and transformers' own FP32 has as much error again.
-FP32_ERROR = 2e-5
+from models import FP32_ERROR, HIDDEN, block_result, error_of, make_model
 
 
 def inputs(device="cpu"):

@@ -142,8 +142,8 @@ class Block:
             return ()
         usual = _GATED if config.gated else _UNGATED
         forms = (
-            *config.shared_forms,
             *(_inside(name, form) for name in _SHARED for form in usual),
+            *config.shared_forms,
         )
         return self._best(forms) or (tuple(map(self.find, forms[0])) if config.shared else ())
 

@@ -105,7 +105,17 @@ _DEEPSEEK_V3 = _like(
     top_groups=4,
     scale=2.5,
 )
-_HY_V4 = _like(_GLM, keys={"limit": "swiglu_limit"}, choices=_ONLY_SILU, scale=2.827, limit=10.0)
+_HY_V4 = _like(
+    _GLM,
+    keys={"limit": "swiglu_limit"},
+    choices=_ONLY_SILU,
+    scale=2.827,
+    limit=10.0,
+    # transformers' name for a gate of the attention, which it also gives this one when it saves.
+    shared_forms=(
+        tuple(f"shared_experts.{name}" for name in ("linear_gate", "up_proj", "down_proj")),
+    ),
+)
 _KIMI_LINEAR = _like(
     _GLM,
     keys={
@@ -274,7 +284,15 @@ FAMILIES: dict[str, Family] = {
     "glm4_moe": _like(_GLM, 128, 8, 4096, 1408, choices=_DEEPSEEK_V3.choices),
     "glm4_moe_lite": _like(_GLM, 64, 4, 2048, 1536, scale=1.8),
     "glm4v_moe": _like(_GLM, 128, 8, 4096, 1408),
-    "glm5_next": _like(_HY_V4, 288, 8, 4096, 2048, keys=_CLAMPED, scale=2.5, shared_limit=10.0),
+    "glm5_next": _like(
+        _GLM,
+        *(288, 8, 4096, 2048),
+        keys=_CLAMPED,
+        choices=_ONLY_SILU,
+        scale=2.5,
+        limit=10.0,
+        shared_limit=10.0,
+    ),
     "glm_moe_dsa": _like(
         _GLM,
         *(256, 8, 6144, 2048),

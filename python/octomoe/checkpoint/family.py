@@ -34,7 +34,7 @@ class Family:
     """In the table its values are transformers' defaults. `read_config` puts a model's own in.
 
     A tensor's name starts in its block, or with `../` in its layer. The usual names, which
-    `blocks.py` lists, are tried after a family's own.
+    `blocks.py` lists, are tried too.
     """
 
     experts: int = 0
