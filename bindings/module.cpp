@@ -27,7 +27,11 @@ class Fields {
   Fields(nb::handle tuple, const char* call, const char* owner = "")
       : tuple_(nb::cast<nb::tuple>(tuple)), call_(call), owner_(owner) {}
 
-  nb::handle next() { return PyTuple_GetItem(tuple_.ptr(), index_++); }
+  nb::handle next() {
+    const nb::handle field = PyTuple_GetItem(tuple_.ptr(), index_++);
+    if (!field.is_valid()) throw nb::python_error();
+    return field;
+  }
   template <class T>
   T value() {
     return nb::cast<T>(next());

@@ -126,7 +126,7 @@ class Hybrid(Composite):
             (queue, options.combine is True),
             lambda: self._checked(inputs, options, None).result,
         )
-        _, scale, weight_on, combine, *_ = spec = options.spec(_CALL, x)
+        _, scale, weight_on, combine, _, _, *absent = spec = options.spec(_CALL, x)
 
         def drive_gpu() -> Tensor:
             if out is None:
@@ -145,7 +145,7 @@ class Hybrid(Composite):
         return _native.run_beside(
             self.cpu_experts._spec,
             (*host_inputs, staging.host_sums),
-            (x_scale, scale, weight_on, combine, add, live, None),
+            (x_scale, scale, weight_on, combine, add, live, *absent),
             staging.host_workspace,
             drive_gpu,
             staging.finished,

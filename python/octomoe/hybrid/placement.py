@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from octomoe import _arguments as arguments
+from octomoe._subset import held_ids
 from octomoe.experts import Experts
 from octomoe.hybrid import slices
 from octomoe.hybrid.experts import Hybrid
@@ -93,3 +94,16 @@ def split(experts: Experts, resident: Sequence[int]) -> Experts | Hybrid:
     if len(resident) == total:
         return experts
     return build(gather, range(total), resident, total, device)
+
+
+def join(hybrid: Hybrid) -> Experts:
+    """What `split` took apart, on the CPU."""
+    total = sum(len(side.down.data) for side in hybrid.sides)
+    host = slices.allocating_on(torch.device("cpu"))
+    whole = slices.empty_like(hybrid.cpu_experts, total, host, expert_map=None)
+    for side in hybrid.sides:
+        pairs = zip(slices.expert_tensors(whole), slices.expert_tensors(side), strict=True)
+        for target, source in pairs:
+            for place, expert in enumerate(held_ids(side)):
+                target[expert] = source[place]
+    return whole
