@@ -1,23 +1,25 @@
-"""A check for FP8's two NaN codes among weights, which the fastest kernels read as ±480."""
+"""Refusing FP8 weights with a NaN code, which the fast kernels would read as a number."""
 
 import torch
+from torch import Tensor
 
-from octomoe.weight import Weight
-
-#: The codes looked at in one step, which bounds the temporary memory.
-_STEP_BYTES = 1 << 24
+from octomoe.experts import Experts
 
 
-def refuse_nan_codes(weight: Weight, name: str) -> None:
-    """Raises a ValueError that starts with `name`. On a GPU it waits for the answer."""
-    if weight.format != "fp8" or weight.data.is_meta:
+def refuse_nan_codes(data: Tensor, name: str) -> None:
+    """Raises a ValueError that starts with `name`. On a GPU it waits for the answer.
+
+    It is two reductions over the codes where they lie, however many experts there are.
+    """
+    if data.dtype != torch.float8_e4m3fn or data.is_meta:
         return
-    rows = max(1, _STEP_BYTES // weight.shape[2])
     # 0x7F is the largest int8, and 0xFF the largest uint8.
-    found = [
-        (part.view(torch.int8).amax() == 0x7F) | (part.view(torch.uint8).amax() == 0xFF)
-        for matrix in weight.data.detach()
-        for part in matrix.split(rows)
-    ]
-    if torch.stack(found).any():
+    signed, unsigned = (data.detach().view(dtype).amax() for dtype in (torch.int8, torch.uint8))
+    if int(signed) == 0x7F or int(unsigned) == 0xFF:
         raise ValueError(f"{name} has a NaN among its FP8 codes, but weights must be finite.")
+
+
+def refuse_nan_experts(experts: Experts, name: str) -> None:
+    first = experts.gate_up if isinstance(experts.gate_up, tuple) else (experts.gate_up,)
+    for weight in (*first, experts.down):
+        refuse_nan_codes(weight.data, name)

@@ -12,7 +12,7 @@ T = TypeVar("T")
 STAYS = {"stays": True}
 
 
-def _parts(nest: object) -> dict[str, Any]:
+def parts_of(nest: object) -> dict[str, Any]:
     if isinstance(nest, tuple):
         return {str(index): part for index, part in enumerate(nest)}
     if dataclasses.is_dataclass(nest):
@@ -28,7 +28,7 @@ def named_tensors(nest: object, name: str) -> Iterator[tuple[str, torch.Tensor]]
     """Each with the path to it, as in `experts_down_scale`."""
     if isinstance(nest, torch.Tensor):
         yield name, nest
-    for key, part in _parts(nest).items():
+    for key, part in parts_of(nest).items():
         yield from named_tensors(part, f"{name}_{key}")
 
 
@@ -43,7 +43,7 @@ def staying_paths(nest: object, name: str) -> Iterator[str]:
 def map_tensors(nest: T, change: Callable[[torch.Tensor], torch.Tensor]) -> T:
     """The same, with change(tensor) in place of each."""
     rebuilt: Any = nest
-    parts = {key: map_tensors(part, change) for key, part in _parts(nest).items()}
+    parts = {key: map_tensors(part, change) for key, part in parts_of(nest).items()}
     if isinstance(nest, torch.Tensor):
         rebuilt = change(nest)
     elif isinstance(nest, tuple):

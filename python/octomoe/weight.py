@@ -10,7 +10,7 @@ from octomoe import _native
 FORMATS = ("bf16", "fp16", "fp32", "fp8", "int8", "uint8", "int4", "mxfp4")
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _STORAGE = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-_FOUR_BIT = ("int4", "mxfp4")
+FOUR_BIT = ("int4", "mxfp4")
 _MXFP4_BLOCK = (1, 32)
 _DEFAULT_BLOCK = (128, 128)
 
@@ -58,7 +58,7 @@ class Weight:
     def shape(self) -> tuple[int, int, int]:
         """The experts, rows and columns, however they are packed."""
         experts, rows, elements = self.data.shape
-        return experts, rows, elements * (2 if self.format in _FOUR_BIT else 1)
+        return experts, rows, elements * (2 if self.format in FOUR_BIT else 1)
 
     def _spec(self) -> arguments.Spec:
         code = (
@@ -118,7 +118,7 @@ def quantize(
     arguments.flag("quantize", "zero_points", zero_points)
     if scale_dtype is not None:
         arguments.instance("quantize", "scale_dtype", scale_dtype, torch.dtype)
-    packed = 2 if format in _FOUR_BIT else 1
+    packed = 2 if format in FOUR_BIT else 1
     if tensor.dim() != 3 or tensor.numel() == 0 or tensor.shape[2] % packed:
         raise ValueError(
             f"quantize: tensor has shape {list(tensor.shape)}, but must be [experts, rows, cols], "

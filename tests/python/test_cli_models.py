@@ -1,15 +1,12 @@
 """The commands that take a checkpoint, and `info`."""
 
 import json
-import signal
 
 import pytest
-import torch
 
 import octomoe as om
-from models import edit_config, edit_tensors, make_model
+from models import edit_config, make_model
 from octomoe import _native
-from octomoe.checkpoint import quantizing
 
 
 def test_info(octomoe):
@@ -48,49 +45,9 @@ def test_bench_needs_only_the_configuration(octomoe, tmp_path):
     assert list(shape.values()) == [name, 8, 8, 2, 256, 128, "tensor", "fp8", False]
 
 
-def test_quantize(octomoe, tmp_path, device):
-    make_model("mixtral").save_pretrained("in", max_shard_size="2MB")
-    (tmp_path / "in/tokenizer.json").write_text("{}")
-    (tmp_path / "in/pytorch_model.bin").touch()
-    status, output = octomoe("quantize", "in", "out", "--json", "--device", device)
-    assert (status, json.loads(output.out)["quantized_tensors"]) == (0, 2 * 8 * 3)
-    assert "100%" in output.err
-    before, after = ({path.name for path in (tmp_path / name).iterdir()} for name in ("in", "out"))
-    assert after == before - {"pytorch_model.bin"}
-    assert om.load("out", 0).experts.down.format == "fp8"
-    assert "must not exist yet" in octomoe("quantize", "in", "out")[0]
-    assert "must not be quantised yet" in octomoe("quantize", "out", "again")[0]
-
-
-@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_quantize_leaves_nothing(octomoe, tmp_path, monkeypatch, interruption):
-    make_model("mixtral").save_pretrained("in", max_shard_size="2MB")
-    save = quantizing.save_file
-
-    def save_and_stop(*arguments, **options):
-        save(*arguments, **options)
-        signal.raise_signal(interruption)
-
-    monkeypatch.setattr(quantizing, "save_file", save_and_stop)
-    before = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A background job ignores it.
-    try:
-        assert octomoe("quantize", "in", "out")[0] != 0
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert [path.name for path in tmp_path.iterdir()] == ["in"]
-
-
-def test_quantize_refuses_what_it_cannot_write(octomoe, tmp_path):
-    make_model("gpt_oss").save_pretrained("biased")
-    assert "transformers cannot load as block FP8" in octomoe("quantize", "biased", "out")[0]
-    make_model("mixtral", intermediate_size=96).save_pretrained("odd")
-    assert (
-        "256 x 96, but transformers needs multiples of 128" in octomoe("quantize", "odd", "out")[0]
-    )
-    make_model("mixtral").save_pretrained("spoilt")
-    name = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
-    edit_tensors(tmp_path / "spoilt", lambda tensors: tensors[name][0].fill_(torch.nan))
-    assert f"{name}: it has NaN" in octomoe("quantize", "spoilt", "out")[0]
-    assert not list(tmp_path.glob("*out*"))
+def test_run_tries_a_format_on_real_weights(octomoe):
+    make_model("qwen3_moe").bfloat16().save_pretrained("model")
+    status, output = octomoe("run", "model", "--tokens", "20", "--format", "int4", "--json")
+    (cell,) = json.loads(output.out)["cells"]
+    assert (status, cell["shape"]["format"]) == (0, "int4")
+    assert 0 < cell["ours"]["error"] < 0.01

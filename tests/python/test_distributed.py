@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import model
 import octomoe as om
@@ -408,6 +409,37 @@ def checkpoints(tmp_path_factory):
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])
 def test_parts_from_a_checkpoint(ranks, checkpoints, format):
     ranks.run(run_loaded_parts, {"folder": checkpoints / format})
+
+
+def refuse_loaded_parts(ranks, folder):
+    rank = dist.get_rank()
+    half = range(4 * rank, 4 * rank + 4)
+
+    def part(format="fp8", **options):
+        return om.load(folder / format, 1, **options).experts
+
+    other = ("fp8", "fp8_again")[rank]
+    for kind, experts, text in [
+        (TensorParallel, part(), "the slices must not overlap"),
+        (TensorParallel, part(shard=(0, 2)), "the slices must not overlap"),
+        (TensorParallel, part(shard=(rank, 4)), "hold 192 of an intermediate of 384"),
+        (TensorParallel, part(shard=(rank, 2), experts=range(4)), "hold 4 of 8 experts"),
+        (TensorParallel, part(other, shard=(rank, 2)), "must be parts of one layer"),
+        (ExpertParallel, part(other, experts=half), "must be parts of one layer"),
+        (ExpertParallel, part(experts=half, shard=(rank, 2)), "must hold the same slice"),
+        (ExpertParallel, part(experts=half, shard=(0, 2)), "no process has the rest"),
+    ]:
+        with refused(text):
+            kind(experts)
+
+
+@only(Setup(2))
+def test_loaded_parts_that_do_not_make_up_the_layer_are_refused_on_every_rank(ranks, checkpoints):
+    again = shutil.copytree(checkpoints / "fp8", checkpoints / "fp8_again")
+    tensors = load_file(checkpoints / "fp8/model.safetensors")
+    tensors["model.layers.1.mlp.gate.weight"] = torch.randn(8, 256)
+    save_file(tensors, again / "model.safetensors")
+    ranks.run(refuse_loaded_parts, {"folder": checkpoints})
 
 
 def test_the_torchrun_example(device, checkpoints):

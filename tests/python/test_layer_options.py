@@ -106,7 +106,7 @@ def test_a_gated_shared_expert_keeps_the_fused_call(monkeypatch):
 
 @pytest.mark.parametrize("name", ["biased", "by_token"])
 def test_a_state_dict_of_the_first_release(name):
-    stored = load_file(Path(__file__).parent / "data/layer-0.1.0.safetensors")
+    stored = load_file(Path(__file__).parent / "stored/layer.safetensors")
 
     def fp8(count):
         gate, up, down = (om.quantize(torch.ones(count, 16, 16), "fp8", (8, 8)) for _ in range(3))

@@ -85,7 +85,7 @@ def test_the_shards_say_what_they_hold_whatever_the_index_does(whole, sharded):
     ("change", "cause"),
     [
         (lambda tensor: tensor.T, "[128, 256], but the configuration needs [256, 128]"),
-        (lambda tensor: tensor[0], "data has shape"),
+        (lambda tensor: tensor[0], "float32 [128], but the configuration needs [256, 128]"),
         (lambda tensor: tensor.to(torch.float8_e4m3fn), "has no tensor"),
     ],
 )
@@ -191,3 +191,41 @@ def test_a_hub_name_fetches_only_what_the_layer_needs(whole, sharded, tmp_path, 
 def test_a_path_that_is_no_folder(whole):
     refused(whole / "config.json", "config.json', but must be a checkpoint's folder")
     refused("./missing", "'./missing', but must be a checkpoint's folder")
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_a_single_file_goes_before_an_index_as_in_transformers(sharded, tmp_path, is_stale):
+    make_model("deepseek_v3").save_pretrained(tmp_path / "other")
+    for shard in sharded.glob("*.safetensors") if is_stale else ():
+        shard.unlink()
+    shutil.copy(tmp_path / "other/model.safetensors", sharded)
+    assert_same(sharded, tmp_path / "other")
+
+
+def test_a_subfolder_of_a_snapshot_in_the_hubs_cache(whole, tmp_path):
+    blobs = shutil.copytree(whole, tmp_path / "models--a--b/blobs")
+    (folder := blobs.parent / "snapshots/0123/fp8").mkdir(parents=True)
+    for blob in blobs.iterdir():
+        (folder / blob.name).symlink_to(f"../../../blobs/{blob.name}")
+    assert_same(folder, whole)
+
+
+def test_a_header_that_leaves_the_tensors_unaligned(whole, tmp_path):
+    path = shutil.copytree(whole, tmp_path / "odd") / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
+    assert_same(path.parent, whole)
+
+
+def test_gguf_is_named(tmp_path):
+    (tmp_path / "model-Q4.gguf").write_bytes(b"GGUF")
+    refused(tmp_path, "model-Q4.gguf is a GGUF file")
+    refused(tmp_path / "model-Q4.gguf", "is a GGUF file")
+
+
+def test_a_mistyped_folder_is_not_looked_up_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    (tmp_path / "models").mkdir()
+    refused("models/qwne", "models is a folder here")

@@ -125,6 +125,10 @@ def read_sizes(files: Files) -> tuple[Sizes, Family]:
     return sizes._replace(hidden=latent or sizes.hidden), family
 
 
+def family_name(files: Files) -> str:
+    return _language_model(files, 0)[1]
+
+
 def router_of(config: Family) -> Router:
     """Without its bias, which is a tensor."""
     fields = ("score", "renormalize", "groups", "top_groups", "group_score", "scale")

@@ -438,7 +438,12 @@ FAMILIES: dict[str, Family] = {
     "openai_privacy_filter": _like(_GPT_OSS, 128, 4, 640, 640),
     "qwen2_moe": _like(_QWEN2, 60, 4, 2048, 1408, renormalize=False),
     "qwen3_5_moe": _like(_QWEN2, 256, 8, 2048, 512, keys={"renormalize": ""}),
-    "qwen3_moe": _like(_QWEN3, 128, 8, 2048, 768, keys=_EITHER, renormalize=False),
+    "qwen3_moe": _like(
+        _QWEN3,
+        *(128, 8, 2048, 768),
+        keys=_EITHER | {"intermediate": "moe_intermediate_size intermediate_size"},
+        renormalize=False,
+    ),
     "qwen3_next": _like(_QWEN2, 512, 10, 2048, 512),
     "qwen3_omni_moe": _like(_QWEN3, 128, 8, 2048, 768),
     # Published transposed, and saved by transformers the usual way round.

@@ -17,7 +17,7 @@ from octomoe.checkpoint.shard import Shard, printable
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 _NO_GGUF = "is a GGUF file, but only safetensors checkpoints can be read."
 
@@ -43,7 +43,7 @@ class Files:
             )
         config = hub.download(self.name, CONFIG, None) if self.on_hub else self.folder / CONFIG
         if config is None or not config.exists():
-            names = hub.names(self.name, None) if self.on_hub else self.names()
+            names = hub.names(self.name, None) if self.on_hub else self._top_names()
             raise ValueError(f"{self.folder / CONFIG} is missing.{_other_formats(names)}")
         self.folder = config.parent
         self._root = _root_of(self.folder.resolve())
@@ -70,11 +70,22 @@ class Files:
             raise ValueError(f"{printable(path)} is missing.")
         return path
 
-    def names(self) -> list[str]:
-        """The files at the top of the folder."""
+    def walk(self) -> list[str]:
+        """All but folders, at any depth. Of a hidden folder, only its name and a slash."""
         if self.on_hub:
-            return [name for name in hub.names(self.name, self.folder.name) if "/" not in name]
-        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+            return hub.names(self.name, self.folder.name)
+        names, folders = [], [self.folder]
+        for folder in folders:
+            for path in sorted(folder.iterdir()):
+                is_folder = path.is_dir() and not path.is_symlink()
+                if is_folder and not path.name.startswith("."):
+                    folders.append(path)
+                else:
+                    names.append(path.relative_to(self.folder).as_posix() + "/" * is_folder)
+        return names
+
+    def _top_names(self) -> list[str]:
+        return [path.name for path in self.folder.iterdir()]
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.path(name)
@@ -100,7 +111,7 @@ class Files:
         for name in (SINGLE, INDEX):
             if self.has(name):
                 return name
-        why = _other_formats(self.names())
+        why = _other_formats(self.walk() if self.on_hub else self._top_names())
         raise ValueError(f"{self.name} has neither {SINGLE} nor {INDEX}.{why}")
 
     @functools.cached_property
@@ -141,13 +152,14 @@ class Files:
     def shard(self, name: str) -> Shard:
         if name not in self._opened:
             self._opened[name] = Shard(self.path(name))
+            # A file that was just fetched may hold more than the index said.
+            self.__dict__.pop("shards", None)
+            self._sorted = []
         return self._opened[name]
 
     def _shard_with(self, name: str) -> Shard:
         if name in self.shards and self.shards[name] not in self._opened:
             self.shard(self.shards[name])
-            del self.shards  # The file was just fetched, and may hold more than the index said.
-            self._sorted = []
             return self._shard_with(name)
         if name not in self.shards:
             raise ValueError(f"{self.name} has no tensor {printable(name)}.")
@@ -179,10 +191,6 @@ class Files:
         return next((name for name in names if name in self.shards), None)
 
     @contextlib.contextmanager
-    def kept_open(self) -> Iterator[None]:
-        yield
-
-    @contextlib.contextmanager
     def blamed_for(self, name: str) -> Iterator[None]:
         """Has the library's errors name the tensor, and its file."""
         try:
@@ -205,8 +213,8 @@ def _is_file_name(name: object, *endings: str) -> bool:
 
 
 def _other_formats(names: list[str]) -> str:
-    for name in names:
+    for name in sorted(names):
         if name.lower().endswith(".gguf"):
             return f" {printable(name)} {_NO_GGUF}"
-    pickled = [name for name in names if name.endswith(PICKLES)]
+    pickled = sorted(name for name in names if name.endswith(_PICKLES))
     return f" {printable(pickled[0])} is pickled, and is never loaded." if pickled else ""

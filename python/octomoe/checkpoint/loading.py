@@ -132,8 +132,10 @@ class _Part:
     def layer(self, gpu_bytes: int | None, counts: Tensor) -> Layer:
         """The small tensors come first, so that a wrong size is found before much is allocated."""
         config, block = self._config, self._block
-        reader = ExpertsReader(self._storage, block, self._shard, shared=False)
-        options = self._routing() | self._stages() | self._shared()
+        options = self._routing() | self._stages()
+        router = options["router_weight"]
+        reader = ExpertsReader(self._storage, block, self._shard, router, shared=False)
+        options |= self._shared(router)
         if config.shared_averaged and block.shared_names():
             rule = options["router"]
             options["router"] = dataclasses.replace(rule, scale=rule.scale / 2)
@@ -219,7 +221,7 @@ class _Part:
         gain = (gain + stored.gain_offset) * (size**-0.5 if stored.over_root_size else 1)
         return Norm(gain, eps=stored.eps, gain_on=stored.gain_on)
 
-    def _shared(self) -> dict[str, Any]:
+    def _shared(self, router: Tensor) -> dict[str, Any]:
         """It goes with expert 0. For a model with none, transformers may save an empty one."""
         config, block = self._config, self._block
         names = block.shared_names()
@@ -240,7 +242,7 @@ class _Part:
                     f"{self._storage.files.name} has a tensor of unknown use, {gate}.bias."
                 )
             options["shared_gate"] = self._placed(weight[0])
-        reader = ExpertsReader(self._storage, block, self._shard, shared=True)
+        reader = ExpertsReader(self._storage, block, self._shard, router, shared=True)
         return options | {"shared": reader.read(range(1), slices.allocating_on(self._device))}
 
     def _routed(

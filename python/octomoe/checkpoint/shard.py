@@ -54,6 +54,10 @@ class Shard:
         # The file counts four-bit floats, and PyTorch counts their pairs.
         return (*shape[:-1], shape[-1] // 2) if entry["dtype"] == "F4" and shape else shape
 
+    def nbytes(self, name: str) -> int:
+        start, stop = self._header[1][name]["data_offsets"]
+        return int(stop - start)
+
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
         """A tensor, or only its entry `index` along the first axis."""
         start, entries = self._header

@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
+from octomoe._origin import Origin
 from octomoe.checkpoint import cutting
 from octomoe.checkpoint.blocks import Block, Matrix
 from octomoe.checkpoint.config import activation_of
@@ -17,15 +20,24 @@ _SHARD_UNIT = 32
 
 
 class ExpertsReader:
-    """Of a block's routed experts, or of its shared one."""
+    """Of a block's routed experts, or of its shared one. `router` is the block's matrix."""
 
     def __init__(
-        self, storage: Storage, block: Block, shard: tuple[int, int], *, shared: bool
+        self,
+        storage: Storage,
+        block: Block,
+        shard: tuple[int, int],
+        router: Tensor,
+        *,
+        shared: bool,
     ) -> None:
         self._storage, self._block, self._is_shared = storage, block, shared
         self._matrices = block.shared() if shared else block.routed()
         self._rank = shard[0]
-        self._part = _part(self._matrices[-1].cols, *shard)
+        size = self._matrices[-1].cols
+        self._part = _part(size, *shard)
+        module = f"{block.name}'s shared expert" if shared else block.name
+        self._origin = Origin.of(module, router, self._part, size)
         files, experts = storage.files, block.config.experts
         for matrix in self._matrices:
             stack = matrix.stacked and files.first_of(matrix.name, f"{matrix.name}_blocks")
@@ -51,6 +63,7 @@ class ExpertsReader:
             layout="gate_up" if config.gated else "ungated",
             activation=activation_of(config, shared=self._is_shared),
             precision="a16" if weight_only else "auto",
+            origin=self._origin,
             **options,
         )
 

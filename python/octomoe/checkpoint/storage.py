@@ -148,7 +148,7 @@ class Storage:
             scale = next((scale for scale in scales if scale is not None), None)
             rule = self._rules.for_matrix(owner.removesuffix(".weight"))
             weight = schemes.read(Parts(files.name, key, codes, scale, find, rows, cols, rule))
-            refuse_nan_codes(weight, "it")
+            refuse_nan_codes(weight.data, "it")
             if (bias := find("bias")) is not None:
                 weight = dataclasses.replace(weight, bias=bias[None])
         for key in _ACTIVATION_KEYS:

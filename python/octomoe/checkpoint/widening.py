@@ -132,7 +132,7 @@ def widened(weight: Weight, layout: Layout) -> Weight:
     scale = weight.scale
     if scale.dtype in E8M0:
         exponents = layout.scale_dtype in E8M0
-        scale = scale.view(layout.scale_dtype if exponents else torch.float8_e8m0fnu)
+        scale = scale.view((exponents and layout.scale_dtype) or torch.float8_e8m0fnu)
     scale = regridded(scale.to(layout.scale_dtype))
     zero = None if weight.zero is None else regridded(weight.zero)
     if zero is None and layout.has_zero:

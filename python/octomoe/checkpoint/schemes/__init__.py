@@ -12,7 +12,7 @@ def read(parts: Parts) -> Weight:
     """The matrix as a stack of one."""
     if parts.rule.refusal and parts.codes.dtype not in floats.FLOATS:
         raise ValueError(parts.rule.refusal)
-    weight = next(filter(None, (scheme.read(parts) for scheme in _READERS)), None)
+    weight: Weight | None = next(filter(None, (scheme.read(parts) for scheme in _READERS)), None)
     if weight is None:
         scales = (
             "no tensor for scales" if parts.scale is None else f"{described(parts.scale)} scales"

@@ -35,4 +35,4 @@ def read(parts: Parts) -> Weight | None:
 
 def _by_row(words: Tensor) -> Tensor:
     """`[n, rows / 8]` words as `[rows, n]` codes."""
-    return unpacked(words, 4).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
+    return unpacked(words, 4).view(len(words), -1, 2, 4).transpose(2, 3).flatten(1).T
