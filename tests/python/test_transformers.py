@@ -14,7 +14,8 @@ import octomoe as om
 from models import error_of, make_model
 from octomoe.checkpoint.files import Files
 from octomoe.checkpoint.quantizing import quantize_checkpoint
-from octomoe.integrations.transformers import ExpertsModule, patch, register
+from octomoe.integrations.transformers import patch, register
+from octomoe.integrations.transformers.modules import ExpertsModule
 
 #: Two layers of FP32 on each side.
 FP32_ERROR = 1e-4

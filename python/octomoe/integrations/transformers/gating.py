@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ def _candidates(module: torch.nn.Module) -> Iterator[Activation]:
 
 def recognise(
     module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor], *, gated: bool
-) -> tuple[str, Activation]:
+) -> dict[str, Any]:
     """The layout and activation that give `function`'s results, from small inputs to huge ones."""
     width = _FEATURES * (2 if gated else 1)
     with torch.device("cpu"), torch.no_grad():
@@ -43,7 +44,7 @@ def recognise(
             experts = Experts(gate_up, down, layout=layout, activation=activation)
             result = reference(experts, x, *routing)[:, :_FEATURES]
             if result.shape == expected.shape and result.allclose(expected.double(), 1e-5, 1e-5):
-                return layout, activation
+                return {"layout": layout, "activation": activation}
     raise ValueError(
         f"{type(module).__name__} has an activation that octomoe lacks. Use another "
         "experts_implementation."

@@ -1,0 +1,209 @@
+"""`patch`: all that can be refused is checked first, and only then is the model changed."""
+
+import dataclasses
+import functools
+import re
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from octomoe import _arguments as arguments
+from octomoe._nests import map_tensors
+from octomoe.checkpoint.loading import load
+from octomoe.experts import Experts
+from octomoe.hybrid import placement, slices
+from octomoe.hybrid.experts import Hybrid
+from octomoe.integrations.transformers import attachments, registry
+from octomoe.integrations.transformers.modules import (
+    ExpertsModule,
+    Llama4Block,
+    Replacement,
+    llama4_gating,
+)
+from octomoe.weight import FORMATS, Weight, quantize
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_LLAMA4, _SHUFFLED = "Llama4TextMoe", "Mxfp4GptOssExperts"
+_FLOATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+def patch(
+    model: Model, gpu_bytes: int | None = None, *, counts: Any = None, format: str | None = None
+) -> Model:
+    """Has all of a model's experts run on octomoe, and returns it.
+
+    Modules that the registry cannot reach are replaced, and their weights converted once.
+
+    Args:
+        gpu_bytes: What the routed experts of all blocks together may take on the GPU. The rest go
+            to host memory, and stay there when the model is moved, as by `model.cuda()`.
+        counts: `[blocks, experts]`: how often each is used. The most used go on the GPU.
+        format: Also quantises 16-bit and FP32 experts, as `quantize` does by default, but INT4 in
+            groups of 32. MXFP4 weights that transformers has expanded come back exactly.
+    """
+    arguments.instance("patch", "model", model, nn.Module)
+    if format is not None:
+        arguments.choice("patch", "format", format, FORMATS)
+    placement.check_budget("patch", gpu_bytes, counts)
+    # By name, so that each original is freed as it is replaced.
+    names = [name for name, module in model.named_modules() if _has_experts(module)]
+    if not names:
+        raise ValueError(
+            f"patch: model is a {type(model).__name__}, which has no experts that octomoe knows."
+        )
+    is_plain = format is None and gpu_bytes is None
+    replaced = [name for name in names if _must_be_replaced(model.get_submodule(name), is_plain)]
+    for name in names:
+        _check(model, name, name in replaced, format, gpu_bytes)
+    _check_format([_format_of(model.get_submodule(name)) for name in names], format)
+    if gpu_bytes is not None:
+        most = max(_count(model.get_submodule(name)) for name in names)
+        counts = placement.checked_counts("patch", counts, len(names), most)
+
+    registry.register()
+    devices = [attachments.execution_device(_holder(model.get_submodule(n))) for n in names]
+    for name in names:
+        if name in replaced:
+            _replace(model, name, format, keeps_offloading=gpu_bytes is None)
+        elif registry.reaches(module := model.get_submodule(name)):
+            registry.switch_on(module)
+    if gpu_bytes is not None:
+        _place([model.get_submodule(name) for name in names], devices, gpu_bytes, counts)
+    return model
+
+
+def _has_experts(module: Any) -> bool:
+    if type(module).__name__ == _LLAMA4:
+        return hasattr(module.experts, "gate_up_proj") or hasattr(module.experts, "base_layer")
+    is_ours = isinstance(module, Replacement)
+    return is_ours or type(module).__name__ == _SHUFFLED or registry.reaches(module)
+
+
+def _must_be_replaced(module: nn.Module, is_plain: bool) -> bool:
+    return not is_plain or not (registry.reaches(module) or isinstance(module, Replacement))
+
+
+def _holder(module: Any) -> Any:
+    return module.experts if type(module).__name__ == _LLAMA4 else module
+
+
+def _format_of(module: Any) -> str:
+    if isinstance(module, Replacement):
+        return str(module.format)
+    if type(module).__name__ == _SHUFFLED:
+        return "mxfp4"
+    dtype = _holder(module).down_proj.dtype
+    return _FLOATS.get(dtype, "fp8" if dtype.is_floating_point else "mxfp4")
+
+
+def _count(module: Any) -> int:
+    if isinstance(module, Replacement):
+        return len(module.experts_down_data)
+    return len(getattr(_holder(module), "down_proj_bias" if _is_shuffled(module) else "down_proj"))
+
+
+def _is_shuffled(module: nn.Module) -> bool:
+    return type(module).__name__ == _SHUFFLED
+
+
+def _check(
+    model: nn.Module, name: str, is_replaced: bool, format: str | None, gpu_bytes: int | None
+) -> None:
+    module = model.get_submodule(name)
+    holder = _holder(module)
+    if is_replaced and not name:
+        raise ValueError(
+            f"patch: model is a {type(model).__name__}, which must be replaced, so pass the module "
+            "that has it."
+        )
+    if is_replaced:
+        attachments.refuse_what_would_be_lost(model, name, holder)
+    if is_replaced and not _is_shuffled(module) and attachments.is_absent(holder):
+        raise ValueError(f"patch: {name} is on the meta device, but must have its weights.")
+    if isinstance(module, Replacement):
+        if is_replaced and any(o.kind is Hybrid for o in module._outlines.values()):
+            argument = "format" if gpu_bytes is None else "gpu_bytes"
+            raise ValueError(
+                f"patch: {argument} was given, but the model's experts are already placed."
+            )
+    elif registry.reaches(module):
+        registry.gating_of(module)
+        registry.refuse_nan_weights(module)
+    elif _is_shuffled(module):
+        load(model.name_or_path, _layer(name), experts=range(1))  # type: ignore[arg-type]
+    else:
+        llama4_gating(holder)
+    if format is not None and _format_of(module) in _FLOATS.values():
+        down = module.experts_down_data if isinstance(module, Replacement) else holder.down_proj
+        for cols in down.shape[1:]:
+            _converted(Weight(torch.zeros(1, 1, cols, device="cpu")), format)
+
+
+def _check_format(present: list[str], format: str | None) -> None:
+    if format is not None and not {*present} & {format, *_FLOATS.values()}:
+        raise ValueError(
+            f"patch: format is {format!r}, but the experts are already {present[0]}, and are never "
+            "rounded twice. Leave it out, or patch the unquantised model."
+        )
+
+
+def _layer(name: str) -> int:
+    return int(re.findall(r"\d+", name)[-1])
+
+
+def _replace(model: Any, name: str, format: str | None, *, keeps_offloading: bool) -> None:
+    old = model.get_submodule(name)
+    new: Replacement
+    with attachments.with_weights(holder := _holder(old)):
+        experts = _quantized(_experts_of(model, name, old), format)
+    if hasattr(old, "shared_expert"):
+        new = Llama4Block(experts, old)
+    elif isinstance(old, Replacement):
+        new = ExpertsModule(experts, old.projections, old.was_transposed)
+    elif _is_shuffled(old):
+        new = ExpertsModule(experts, ("gate_up_proj", "down_proj"), is_transposed=True)
+    else:
+        new = ExpertsModule(experts, registry.projection_names(old), old.is_transposed)
+    del experts
+    attachments.move_hooks(old, new)
+    if keeps_offloading:
+        attachments.offload_like(holder, new)
+    model.set_submodule(name, new)
+
+
+def _experts_of(model: Any, name: str, module: Any) -> Experts:
+    if isinstance(module, Replacement):
+        return cast(Experts, module.experts)
+    if _is_shuffled(module):  # For transformers' own kernel, so these come from the checkpoint.
+        layer = load(model.name_or_path, _layer(name), device=module.down_proj_bias.device)
+        return cast(Experts, layer.experts)
+    if registry.reaches(module):
+        return map_tensors(registry.experts_of(module), Tensor.detach)
+    own = module.experts
+    gate_up, down = (data.detach().mT.contiguous() for data in (own.gate_up_proj, own.down_proj))
+    return Experts(gate_up, down, **llama4_gating(own))
+
+
+def _converted(weight: Any, format: str) -> Weight:
+    block = (1, 32) if format == "int4" else (128, 128)
+    return dataclasses.replace(quantize(weight.data, format, block), bias=weight.bias)
+
+
+def _quantized(experts: Experts, format: str | None) -> Experts:
+    if format is None or experts.down.scale is not None:
+        return experts
+    gate_up, down = (_converted(weight, format) for weight in (experts.gate_up, experts.down))
+    return dataclasses.replace(experts, gate_up=gate_up, down=down)
+
+
+def _place(
+    blocks: list[Any], devices: list[torch.device | None], gpu_bytes: int, counts: Tensor
+) -> None:
+    sizes = [(_count(block), slices.expert_bytes(block.experts)) for block in blocks]
+    chosen = placement.choose(sizes, gpu_bytes, counts)
+    for block, device, resident in zip(blocks, devices, chosen, strict=True):
+        block.experts = placement.split(block.experts, resident)
+        if device is not None:  # It was offloaded, and so the model will not be moved.
+            block._apply(functools.partial(Tensor.to, device=device), recurse=False)
