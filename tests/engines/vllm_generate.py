@@ -1,34 +1,48 @@
-"""Generates with vLLM, and writes each token and its log-probability.
+"""Has vLLM read and continue some prompts, and saves its log-probabilities at every position.
 
-Its arguments are a checkpoint, a JSON file to write, and vLLM's options as JSON.
+Its arguments are a checkpoint, a value for `--moe-backend`, and the file to write. The tokens are
+forced, so that two runs can be compared at every step.
 """
 
-import json
 import sys
-from pathlib import Path
 
-PROMPT = [1, 17, 40, 5, 88, 23, 9, 61]
+import torch
+
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 16, 24, 8
+VOCABULARY = 96
+
+
+def table(positions):
+    return torch.tensor([[each[word].logprob for word in range(VOCABULARY)] for each in positions])
+
 
 if __name__ == "__main__":
     from vllm import LLM, SamplingParams
 
-    folder, result, options = sys.argv[1:]
+    folder, backend, result = sys.argv[1:]
     llm = LLM(
         folder,
+        moe_backend=backend,
         skip_tokenizer_init=True,
         dtype="bfloat16",
         max_model_len=64,
-        max_num_seqs=2,
-        max_num_batched_tokens=64,
-        kv_cache_memory_bytes=1 << 24,
-        gpu_memory_utilization=0.1,
-        kernel_config={"enable_jit_warmup": False},  # It cannot warm Triton's interpreter.
-        **json.loads(options),
+        max_num_seqs=PROMPTS,
+        max_num_batched_tokens=PROMPTS * PROMPT_TOKENS,
+        max_logprobs=VOCABULARY,
+        kv_cache_memory_bytes=1 << 26,
+        gpu_memory_utilization=0.02,
+        kernel_config={"enable_jit_warmup": False},
     )
-    sampling = SamplingParams(temperature=0, max_tokens=6, logprobs=0, detokenize=False)
-    (answer,) = llm.generate({"prompt_token_ids": PROMPT}, sampling)[0].outputs
-    chosen = [
-        (token, each[token].logprob)
-        for token, each in zip(answer.token_ids, answer.logprobs, strict=True)
+    torch.manual_seed(0)
+    prompts = torch.randint(VOCABULARY, (PROMPTS, PROMPT_TOKENS)).tolist()
+    options = {"logprobs": VOCABULARY, "prompt_logprobs": VOCABULARY, "detokenize": False}
+    sampling = [  # Some end early, and so the later batches are padded to a graph's size.
+        SamplingParams(
+            max_tokens=NEW_TOKENS + index, allowed_token_ids=prompt[:1], ignore_eos=True, **options
+        )
+        for index, prompt in enumerate(prompts)
     ]
-    Path(result).write_text(json.dumps(chosen))
+    answers = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling)
+    prefill = torch.cat([table(answer.prompt_logprobs[1:]) for answer in answers])
+    decode = torch.cat([table(answer.outputs[0].logprobs[1:]) for answer in answers])
+    torch.save({"prefill": prefill, "decode": decode}, result)

@@ -12,7 +12,7 @@ os.environ |= {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":

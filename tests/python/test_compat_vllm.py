@@ -19,6 +19,15 @@ def test_every_mode(device, mode, tokens):
     assert torch.equal(result, case.run())
 
 
+def test_ids_may_be_unsigned(device):
+    case, given = engine_case(device)
+    x, w1, w2, weights, ids = tensors(case)
+    unsigned = ids.int().view(torch.uint32)
+    assert torch.equal(vllm.fused_experts(x, w1, w2, weights, unsigned, **given), case.run())
+    aligned = (vllm.moe_align_block_size(each, 16, 4) for each in (ids, unsigned))
+    assert all(map(torch.equal, *aligned))
+
+
 def test_every_argument_by_position(device):
     case, given = engine_case(device, total=8, activation="gelu")
     expert_map = case.ids.new_tensor([-1, 3, -1, 0, 2, -1, -1, 1])

@@ -42,8 +42,15 @@ def run(
     workspace: Tensor | None = None,
 ) -> Tensor:
     """`inputs` is x, ids and weights; or with `rule`, x and logits."""
+    if rule is None:
+        inputs = (inputs[0], signed(inputs[1]), *inputs[2:])
     call = (stack, rule, inputs, (x_scale, scale, weight_on, combine))
     return (_trace if torch.compiler.is_compiling() else _fill)(call, out, None, workspace)
+
+
+def signed(ids: Tensor) -> Tensor:
+    """vLLM's routers can give uint32 ids. As int32, any that are too large stay out of range."""
+    return ids.view(torch.int32) if getattr(ids, "dtype", None) == torch.uint32 else ids
 
 
 def result_for(x: Tensor, inplace: bool) -> Tensor:

@@ -101,7 +101,7 @@ def moe_align_block_size(
         mapping, or -1; the padded count, `[1]`; and with `return_scatter_idx`, each slot's own
         index or -1 if it was left out, `[slots, 1]`.
     """
-    ids = arguments.tensor(CALL, "topk_ids", topk_ids)
+    ids = _calls.signed(arguments.tensor(CALL, "topk_ids", topk_ids))
     if ids.dtype not in (torch.int32, torch.int64):
         refuse("topk_ids.dtype", ids.dtype, "torch.int32 or torch.int64")
     if expert_map is not None:

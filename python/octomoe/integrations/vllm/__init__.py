@@ -1,21 +1,25 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes."""
 
-import os
+import logging
 
 from octomoe.integrations import _plugins
 
 VARIABLE = "OCTOMOE_VLLM"
+BACKEND = "octomoe"
 
 
 def register() -> None:
-    """Does nothing unless `OCTOMOE_VLLM` is 1."""
-    if not _plugins.is_on(VARIABLE):
+    """Adds `--moe-backend octomoe`, which `OCTOMOE_VLLM=1` makes the default."""
+    by_default = _plugins.is_on(VARIABLE)
+    try:
+        with _plugins.importing(VARIABLE, "vLLM 0.35 and 0.36"):
+            from octomoe.integrations.vllm import choice, switch
+    except ImportError as error:
+        if by_default:
+            raise
+        # vLLM must still start for those who have not asked for us.
+        logger = logging.getLogger("vllm.octomoe")
+        logger.warning("This release of vLLM cannot use octomoe: %s", error.__cause__)
         return
-    with _plugins.importing(VARIABLE, "vLLM 0.35"):
-        from vllm import envs
-
-        from octomoe.integrations.vllm import choice
-
-    # vLLM keys its cache of compiled models by these, and one compiled without us must not be used.
-    envs.environment_variables[VARIABLE] = lambda: os.environ.get(VARIABLE)
+    switch.install()
     choice.install()

@@ -1,28 +1,163 @@
-"""The quantisation method that runs a vLLM layer on octomoe."""
+"""The quantisation methods that run a vLLM layer on octomoe."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
+from vllm.model_executor.utils import replace_parameter
+from vllm.v1.worker.workspace import current_workspace_manager
 
-from octomoe.compat import _calls
+from octomoe._nan_codes import refuse_nan_experts
 from octomoe.compat._description import Gating, Stack
-from octomoe.integrations.vllm.weights import Scheme
+from octomoe.experts import Experts, moe
+from octomoe.integrations._plugins import Kept
+from octomoe.integrations.vllm import routing, weights
+from octomoe.integrations.vllm.kernel import BatchedKernel, TokenKernel
+from octomoe.integrations.vllm.schemes import Scheme
+from octomoe.router import Router
+
+_MX_BLOCK = 32
 
 
-class OctomoeMethod(FusedMoEMethodBase):
-    """vLLM still routes, applies the routed scale, runs shared experts and talks to other ranks."""
+class Method(FusedMoEMethodBase):
+    """Runs a layer, in one of two ways.
+
+    Where no tokens are exchanged and we have the routing rule, one call goes from the logits to
+    the result, which vLLM calls monolithic. Otherwise vLLM routes, and we are its modular kernel.
+    Either way it runs the shared experts and talks to the other ranks.
+    """
 
     supports_eplb = True
+    is_monolithic = False
+    moe_kernel: Any
+
+    def adopt(self, scheme: Scheme, gating: Gating) -> None:
+        self.scheme, self.gating = scheme, gating
+        self.experts_cls = BatchedKernel if self.moe.activation_format.is_batched else TokenKernel
+        self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self._experts: Kept[Experts] = Kept()
+        self._fused: Kept[tuple[Router, int]] = Kept()
+
+    def join(self, runner: Any) -> None:
+        """Called once the layer's router and gate are known."""
+        config, self._runner = self.moe, runner
+        self.is_monolithic = (
+            config.dp_size == config.pcp_size == config.sp_size == 1
+            and not get_current_vllm_config().aux_output_config.enable_return_routed_experts
+            and routing.rule_of(runner.router) is not None
+        )
+        if torch.device(config.device).type == "cpu":
+            # There vLLM would trace into the layer. On a GPU it is one of these operators.
+            ops, shared = torch.ops.vllm, runner.shared_experts is not None
+            runner._forward_entry = ops.moe_forward_shared if shared else ops.moe_forward
+        elif runner.gate is not None and not self._batch_invariant:
+            routing.take_small_products(runner.gate)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """What the prepare step does to the tokens. DeepEP sends them as FP8, for FP8 blocks."""
+        config = self.moe
+        deepep = config.moe_parallel_config.use_all2all_kernels and (
+            not config.use_ag_rs_all2all_kernels
+        )
+        if deepep and (self.scheme.format, self.scheme.block) == ("fp8", (128, 128)):
+            return FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=[128, 128])
+        return FusedMoEQuantConfig.make()
+
+    def _start(self, layer: Any) -> None:
+        """Has a bad layer refused now, rather than at its first call."""
+        refuse_nan_experts(self._describe(layer), f"octomoe: {layer.layer_name}")
+        if self.moe_kernel is None:
+            self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+            self.moe_kernel = make_moe_kernel(
+                self.moe_quant_config,
+                self.moe,
+                self.experts_cls,
+                layer._expert_routing_tables(),
+                experts_kwargs={"experts": functools.partial(self.experts, layer)},
+            )
+
+    def _describe(self, layer: Any) -> Experts:
+        return Stack(
+            *weights.matrices(layer, self.scheme),
+            self.gating,
+            "auto",
+            expert_map=layer.expert_map,
+            batch_invariant=self._batch_invariant,
+        ).experts()
+
+    def experts(self, layer: Any) -> Experts:
+        tensors = (*layer._parameters.values(), layer.expert_map)
+        return self._experts.get(tensors, lambda: self._describe(layer))
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: object,
+        shared_experts_input: Tensor | None,
+    ) -> Any:
+        name = self.scheme.data.name
+        return self.moe_kernel.apply(
+            x,
+            getattr(layer, f"w13_{name}"),
+            getattr(layer, f"w2_{name}"),
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )
+
+    def apply_monolithic(
+        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Tensor:
+        experts, own, most = self.experts(layer), self._runner.router, self.moe.max_num_tokens
+
+        def prepare() -> tuple[Router, int]:
+            rule = routing.rule_of(own)
+            assert rule is not None
+            return rule.router(), experts.workspace_bytes(most, rule.top_k)
+
+        router, size = self._fused.get([getattr(own, "e_score_correction_bias", None)], prepare)
+        workspace = None
+        if x.is_cuda and len(x) <= most:  # Always the most, so that the memory profile counts it.
+            (workspace,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
+        return moe(
+            x,
+            router_logits,
+            router,
+            experts,
+            weight_on="input" if layer.apply_router_weight_on_input else "output",
+            workspace=workspace,
+            padding=get_moe_padding_mask(len(x)),
+        )
+
+
+class OctomoeMethod(Method):
+    """For weights that the checkpoint has in their final format."""
+
     supports_pre_processed_weights = True
 
-    def __init__(self, moe: Any, scheme: Scheme, gating: Gating) -> None:
-        super().__init__(moe)
-        self.scheme, self.gating = scheme, gating
-        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        shard = intermediate_size_per_partition
+        if self.weight_dtype == "gpt_oss_mxfp4":  # Its loader cuts shards between scale blocks.
+            shard += -shard % _MX_BLOCK
+        return super().maybe_roundup_sizes(hidden_size, shard, *args, **kwargs)
 
     def create_weights(
         self,
@@ -33,39 +168,31 @@ class OctomoeMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        self.scheme.create(layer, num_experts, params_dtype, attributes)
+        weights.create(layer, self.scheme, num_experts, params_dtype, attributes)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Changes nothing, but has a bad layer refused now rather than at its first call."""
-        self.stack(layer).experts()
+        self._start(layer)
 
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """None: it would only tell vLLM's own kernels how to quantise."""
 
-    def stack(self, layer: Any) -> Stack:
-        return Stack(
-            *self.scheme.matrices(layer),
-            self.gating,
-            "auto",
-            expert_map=layer.expert_map,
-            batch_invariant=self.batch_invariant,
-        )
+class _Online(Method):
+    """Goes before one of vLLM's online methods, which still loads and quantises the weights."""
 
-    def apply(
-        self,
-        layer: Any,
-        x: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        shared_experts: object = None,
-        shared_experts_input: object = None,
-    ) -> Tensor:
-        stack, inputs = self.stack(layer), (x, topk_ids, topk_weights)
-        weight_on = "input" if layer.apply_router_weight_on_input else "output"
-        if not is_workspace_manager_initialized():  # Its CPU worker has none, and traces this call.
-            return _calls.run(stack, inputs, _calls.result_for(x, False), weight_on=weight_on)
-        # The largest size from the first call on, so that vLLM's memory profile counts it.
-        experts = stack.experts()
-        size = experts.workspace_bytes(max(len(x), self.moe.max_num_tokens), topk_ids.shape[1])
-        (workspace,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
-        return experts(*inputs, weight_on=weight_on, workspace=workspace)
+    def _setup_kernel(
+        self, layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, **_: Any
+    ) -> None:
+        for name, data, scale in (("w13", w13, w13_scale), ("w2", w2, w2_scale)):
+            replace_parameter(layer, f"{name}_weight", data)
+            replace_parameter(layer, f"{name}_{self.scheme.scale.name}", scale)
+        self._start(layer)
+
+
+def in_place_of(own: Any, scheme: Scheme, gating: Gating) -> Method:
+    """`own` is the method that vLLM would use."""
+    if isinstance(own, OnlineMoEMethodBase):
+        own.__class__ = type(type(own).__name__, (_Online, type(own)), {})
+        ours: Method = own
+    else:
+        ours = OctomoeMethod(own.moe)
+        ours.weight_dtype = getattr(own, "weight_dtype", "")  # gpt-oss's loader reads it.
+    ours.adopt(scheme, gating)
+    return ours

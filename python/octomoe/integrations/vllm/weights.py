@@ -1,108 +1,93 @@
-"""A vLLM layer's parameters, in the checkpoint's own form and under vLLM's names."""
+"""A vLLM layer's parameters, under vLLM's names and in the form that our kernels read.
+
+What a checkpoint packs otherwise is converted as each tensor is loaded. Nothing is processed
+afterwards, so a reload is a copy into the same memory.
+"""
 
 import functools
+import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octomoe.compat._description import Matrices
-from octomoe.integrations._plugins import Unsupported
+from octomoe.integrations.vllm.schemes import Scheme, Stored
 
-_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-_COMPRESSED_TENSORS = {
-    "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
-    "CompressedTensorsW8A8Int8MoEMethod": "int8",
-}
+_STORAGE = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+_FOUR_BIT = ("int4", "mxfp4")
+
+#: From a checkpoint's tensor, its name and its shard ("w1", "w2" or "w3") to what is loaded.
+_Step = Callable[[Tensor, str, str], Tensor]
 
 
-@dataclass(frozen=True)
-class Scheme:
-    format: str | None = None
-    scales: str | None = None  #: One for each "tensor", "channel" or "block".
-    block: tuple[int, int] | None = None
-    scale_name: str = "weight_scale"
-    has_input_scales: bool = False  #: They are loaded, since the checkpoint has them, but not used.
+def create(
+    layer: Any, scheme: Scheme, experts: int, dtype: torch.dtype, attributes: dict[str, Any]
+) -> None:
+    """`attributes`, with vLLM's loader among them, go on every parameter."""
+    moe = layer.moe_config
+    hidden, intermediate = moe.hidden_dim, moe.intermediate_size_per_partition
+    halves = 2 if moe.is_act_and_mul else 1
+    codes_in_byte = 2 if scheme.format in _FOUR_BIT else 1
 
-    @staticmethod
-    def of(method: Any) -> "Scheme":
-        """From the method that vLLM would use."""
-        name = type(method).__name__
-        block = getattr(method, "weight_block_size", None)
-        block = None if block is None else (block[0], block[1])
-        if name == "UnquantizedFusedMoEMethod":
-            return Scheme()
-        if name == "Fp8MoEMethod":
-            static = method.quant_config.activation_scheme == "static"
-            scales = "block" if block else "tensor"
-            return Scheme("fp8", scales, block, method.weight_scale_name, static)
-        if name in _COMPRESSED_TENSORS and method.weight_quant.symmetric:
-            strategy = method.weight_quant.strategy
-            scales, static = getattr(strategy, "value", strategy), method.static_input_scales
-            return Scheme(_COMPRESSED_TENSORS[name], scales, block, has_input_scales=static)
-        raise Unsupported(f"the plugin does not load the weights of {name}")
+    def add(name: str, shape: tuple[int, ...], stored: torch.dtype, **more: Any) -> None:
+        # Zeros, because vLLM may have padded the sizes, and loads only what the checkpoint has.
+        parameter = torch.nn.Parameter(torch.zeros(experts, *shape, dtype=stored), False)
+        vars(parameter).update(attributes | more)
+        layer.register_parameter(name, parameter)
 
-    def __str__(self) -> str:
-        if self.format is None:
-            return "unquantised weights"
-        return f"{self.format} weights with a scale for each {self.scales}"
+    def loading(tensor: Stored, *steps: _Step) -> dict[str, Any]:
+        if convert := tensor.convert:
+            steps = (lambda loaded, *_: convert(loaded), *steps)
+        return {"weight_loader": _loader(layer, steps)} if steps else {}
 
-    def offsets(self, moe: Any) -> tuple[int, int]:
-        """Where this rank starts inside a block: of gate's and up's rows, and of down's columns."""
-        start = moe.tp_rank * moe.intermediate_size_per_partition
-        return (start % self.block[0], start % self.block[1]) if self.block else (0, 0)
+    for name, rows, cols in (("w13", halves * intermediate, hidden), ("w2", hidden, intermediate)):
+        stored = dtype if scheme.format is None else _STORAGE.get(scheme.format, torch.uint8)
+        shape = (rows, cols // codes_in_byte)
+        add(f"{name}_{scheme.data.name}", shape, stored, **loading(scheme.data))
+        if moe.has_bias or scheme.may_have_bias:
+            add(f"{name}_bias", (rows,), dtype)
+        for unused in scheme.unused:
+            add(f"{name}_{unused}", (0,), dtype, weight_loader=_loader(layer, None))
+        if scheme.format is None:
+            continue
 
-    def create(
-        self, layer: Any, experts: int, dtype: torch.dtype, attributes: dict[str, Any]
-    ) -> None:
-        """`attributes`, with vLLM's loader among them, go on every parameter."""
-        moe = layer.moe_config
-        hidden, intermediate = moe.hidden_dim, moe.intermediate_size_per_partition
-        halves = 2 if moe.is_act_and_mul else 1
+        grid = _grid(moe, scheme, name, rows)
+        steps = [functools.partial(_own_scales, moe, scheme.block)] if scheme.block else []
+        more = loading(scheme.scale, *steps) | {"quant_method": scheme.scales}
+        add(f"{name}_{scheme.scale.name}", grid, scheme.scale_dtype or dtype, **more)
+        if scheme.zero:
+            more |= loading(scheme.zero, *steps)
+            add(f"{name}_{scheme.zero.name}", (rows // codes_in_byte, grid[1]), torch.uint8, **more)
 
-        def add(name: str, value: Tensor, **more: Any) -> None:
-            parameter = torch.nn.Parameter(value, requires_grad=False)
-            vars(parameter).update(attributes | more)
-            layer.register_parameter(name, parameter)
 
-        stored = dtype if self.format is None else _DTYPES[self.format]
-        shapes = {"w13": (halves * intermediate, hidden), "w2": (hidden, intermediate)}
-        for name, (rows, cols) in shapes.items():
-            add(f"{name}_weight", torch.empty(experts, rows, cols, dtype=stored))
-            if moe.has_bias:
-                add(f"{name}_bias", torch.zeros(experts, rows, dtype=dtype))
-            if self.has_input_scales:
-                add(f"{name}_input_scale", torch.ones(experts, dtype=torch.float32))
-        if self.format is None:
-            return
+def matrices(layer: Any, scheme: Scheme) -> tuple[Matrices, Matrices]:
+    """Gate and up's, and down's, as the parameters are now."""
 
-        loader = attributes["weight_loader"]
-        grids: dict[str, tuple[int, ...]] = {"w13": (halves,), "w2": ()}
-        if self.scales == "channel":
-            grids = {name: (rows, 1) for name, (rows, _) in shapes.items()}
-        elif self.block:
-            rows, cols = self.block
-            grids = {
-                "w13": (halves * len(_own_blocks(moe, rows)), -(-hidden // cols)),
-                "w2": (-(-hidden // rows), len(_own_blocks(moe, cols))),
-            }
-            loader = _block_loader(loader, moe, self.block)
-        for name, grid in grids.items():
-            scale = torch.ones(experts, *grid, dtype=torch.float32)
-            add(f"{name}_{self.scale_name}", scale, quant_method=self.scales, weight_loader=loader)
+    def describe(name: str, offset: tuple[int, int]) -> Matrices:
+        data, scale, zero, bias = (
+            tensor and getattr(layer, f"{name}_{tensor.name}", None)
+            for tensor in (scheme.data, scheme.scale, scheme.zero, Stored("bias"))
+        )
+        assert data is not None
+        return Matrices(data, scale, zero, bias, scheme.block, scheme.format, offset)
 
-    def matrices(self, layer: Any) -> tuple[Matrices, Matrices]:
-        """The parameters as they are now: reloading may have replaced them."""
+    moe = layer.moe_config
+    start = moe.tp_rank * moe.intermediate_size_per_partition
+    rows, cols = scheme.block or (1, 1)
+    return describe("w13", (start % rows, 0)), describe("w2", (0, start % cols))
 
-        def describe(name: str, offset: tuple[int, int]) -> Matrices:
-            scale = getattr(layer, f"{name}_{self.scale_name}", None)
-            data, bias = getattr(layer, f"{name}_weight"), getattr(layer, f"{name}_bias", None)
-            return Matrices(data, scale, None, bias, self.block, self.format, offset)
 
-        row, col = self.offsets(layer.moe_config)
-        return describe("w13", (row, 0)), describe("w2", (0, col))
+def _grid(moe: Any, scheme: Scheme, name: str, rows: int) -> tuple[int, ...]:
+    """The shape of one expert's scales."""
+    halves = 2 if moe.is_act_and_mul else 1
+    if scheme.block is None:
+        return (rows, 1) if scheme.scales == "channel" else (halves,) * (name == "w13")
+    block_rows, block_cols = scheme.block
+    if name == "w13":
+        return halves * len(_own_blocks(moe, block_rows)), -(-moe.hidden_dim // block_cols)
+    return -(-rows // block_rows), len(_own_blocks(moe, block_cols))
 
 
 def _own_blocks(moe: Any, size: int) -> range:
@@ -111,27 +96,41 @@ def _own_blocks(moe: Any, size: int) -> range:
     return range(moe.tp_rank * shard // size, -(-(moe.tp_rank + 1) * shard // size))
 
 
-def _block_loader(loader: Callable[..., Any], moe: Any, block: tuple[int, int]) -> Any:
+def _own_scales(moe: Any, block: tuple[int, int], scales: Tensor, name: str, shard: str) -> Tensor:
     """vLLM's loader takes an equal share for each rank, so it gets ours as every rank's."""
+    axis = -1 if shard == "w2" else -2
+    if shard not in ("w1", "w2", "w3") or block[axis] == 1:  # gpt-oss cuts its own shards.
+        return scales
+    blocks = -(-moe.intermediate_size // block[axis])
+    if scales.dim() < 2 or scales.shape[axis] != blocks:
+        raise ValueError(
+            f"octomoe: {name} has shape {list(scales.shape)} in the checkpoint, but needs "
+            f"{blocks} blocks along the intermediate size, {moe.intermediate_size}."
+        )
+    own = _own_blocks(moe, block[axis])
+    return torch.cat([scales.narrow(axis, own.start, len(own))] * moe.tp_size, axis)
 
-    @functools.wraps(loader)
+
+def _loader(layer: Any, steps: tuple[_Step, ...] | None) -> Callable[..., Any]:
+    """Takes the steps, on the parameter's device, before vLLM's. With None it keeps nothing."""
+
     def load(
+        layer: Any,
         param: Tensor,
         loaded_weight: Tensor,
         weight_name: str,
         shard_id: str,
-        *args: Any,
-        **kwargs: Any,
+        expert_id: int | None,
+        return_success: bool = False,
     ) -> Any:
-        axis = -1 if shard_id == "w2" else -2
-        blocks = -(-moe.intermediate_size // block[axis])
-        if loaded_weight.dim() < 2 or loaded_weight.shape[axis] != blocks:
-            raise ValueError(
-                f"octomoe: {weight_name} has shape {list(loaded_weight.shape)} in the checkpoint, "
-                f"but needs {blocks} blocks along the intermediate size, {moe.intermediate_size}."
-            )
-        own = _own_blocks(moe, block[axis])
-        shares = torch.cat([loaded_weight.narrow(axis, own.start, len(own))] * moe.tp_size, axis)
-        return loader(param, shares, weight_name, shard_id, *args, **kwargs)
+        if steps is None:
+            return True
+        if expert_id is None or layer.expert_map_manager.map_global_to_local(expert_id) != -1:
+            loaded_weight = loaded_weight.to(param.device)
+            for step in steps:
+                loaded_weight = step(loaded_weight, weight_name, shard_id)
+        arguments = (param, loaded_weight, weight_name, shard_id, expert_id, return_success)
+        return layer.weight_loader(*arguments)
 
-    return load
+    vars(load)["supports_moe_loading"] = True
+    return types.MethodType(load, layer)  # vLLM lets go of a layer that only its methods hold.
