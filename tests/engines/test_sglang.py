@@ -1,100 +1,37 @@
 """SGLang's own MoE layer calling octomoe through the plugin, and the adapters with its types."""
 
+import contextlib
 import inspect
-import logging
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
-from sglang.srt import distributed
 from sglang.srt.layers import moe
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.topk import StandardTopKOutput
-from sglang.srt.layers.quantization import get_quantization_config
-from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, get_exec, get_lora, publish
-from sglang.srt.server_args import ServerArgs
+from sglang.srt.runtime_context import get_exec, get_lora
 
 import octomoe as om
 from adapters import engine_case, gpt_oss, tensors
 from cases import assert_right, row_errors
 from octomoe.compat import sglang as ours
-from stored import KINDS, PROJECTIONS, assert_as_stored, random_experts, tensors_of
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _engine(tmp_path_factory):
-    os.environ |= {"OCTOMOE_SGLANG": "1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
-    load_plugins()
-    publish(ServerArgs(model_path="dummy", device=DEVICE), role="test", ranks=SpawnRanks(0))
-    store = f"file://{tmp_path_factory.mktemp('ranks')}/store"
-    distributed.init_distributed_environment(1, 0, store, 0, "gloo" if DEVICE == "cpu" else "nccl")
-    distributed.initialize_model_parallel()
-    yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
-
-
-@pytest.fixture(autouse=True)
-def _seeded_and_logged(caplog):
-    torch.manual_seed(0)
-    caplog.set_level(logging.INFO, "sglang")
-
-
-def new_layer(kind, experts, **options):
-    described = KINDS[kind].config if isinstance(kind, str) else kind
-    quantization = described and get_quantization_config(described["quant_method"]).from_config(
-        dict(described)
-    )
-    options = {"top_k": 2, "params_dtype": torch.bfloat16, "prefix": "layers.0.experts"} | options
-    with torch.device(DEVICE):
-        return FusedMoE(
-            len(experts.down.data), *experts.down.shape[1:], 0, quant_config=quantization, **options
-        )
-
-
-def loaded(kind, experts, **options):
-    layer = new_layer(kind, experts, **options)
-    for expert, projection, name, tensor in tensors_of(kind, experts):
-        shard = PROJECTIONS[projection]
-        name = f"{'w2' if shard == 'w2' else 'w13'}_{name}"
-        parameter = getattr(layer, name)
-        parameter.weight_loader(parameter, tensor, name, shard, expert)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
-
-
-def assert_layer(layer, experts, **options):
-    """At this size activations stay 16-bit, and so the promise is 1% in every row."""
-    x, logits = torch.randn(7, 256).bfloat16(), torch.randn(7, 4)
-    ids, weights = om.Router(2)(logits)
-    ids[3, 0] = -1
-    expected = om.reference(experts, x, ids, weights, **options)
-    chosen = StandardTopKOutput(*(tensor.to(DEVICE) for tensor in (weights, ids, logits)))
-    assert row_errors(layer(x.to(DEVICE), chosen), expected).max() < 0.01
-
-
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"compressed int8", "fp8 with biases"}))
-def test_weights_stay_as_they_were_stored(caplog, kind):
-    experts = random_experts(kind)
-    layer = loaded(kind, experts)
-    assert "octomoe takes layers.0.experts" in caplog.text
-    assert_as_stored(layer, experts)
-    assert_layer(layer, experts)
-
-
-def test_int8(caplog, monkeypatch):
-    monkeypatch.setitem(
-        KINDS, "int8", KINDS["compressed int8"]._replace(config={"quant_method": "w8a8_int8"})
-    )
-    experts = random_experts("int8")
-    assert_layer(loaded("int8", experts), experts)
-    assert "octomoe takes layers.0.experts: torch.int8" in caplog.text
+from octomoe.integrations.sglang import runner
+from sglang_setup import (  # noqa: F401
+    DEVICE,
+    Batch,
+    as_rank,
+    assert_layer,
+    engine,
+    loaded,
+    new_layer,
+    runner_backend,
+    seeded_and_logged,
+)
+from stored import ALL_KINDS, compressed, random_experts
 
 
 def test_17_the_routed_scale_applies_once():
@@ -120,20 +57,161 @@ def test_activations(options, activation):
     assert_layer(loaded("bf16", experts, **options), experts)
 
 
+def test_weights_on_the_input():
+    experts = random_experts("bf16")
+    layer = loaded("bf16", experts, apply_router_weight_on_input=True)
+    assert_layer(layer, experts, weight_on="gate_up")
+
+
+def test_no_combine_gives_unweighted_slots():
+    experts = random_experts("bf16")
+    layer, batch = loaded("bf16", experts, no_combine=True, inplace=False), Batch(experts)
+    result = batch.run(layer)
+    batch.weights.fill_(1)
+    assert batch.errors(result, experts, combine=False).max() < 0.01
+
+
+def test_quantised_input_is_read_in_place_of_the_uninitialised_one():
+    """SGLang pads its rows to a multiple of four, and stores its scales by column."""
+    experts = random_experts("fp8 block")
+    layer, batch = loaded("fp8 block", experts), Batch(experts)
+    padded = om.quantize(torch.cat([batch.x, batch.x[:1]])[None], block=(1, 128))
+    quantized = padded.data[0], padded.scale[0].T.contiguous().T
+    result = layer(torch.full_like(batch.x, torch.nan), batch.chosen, pre_quant_input=quantized)
+    batch.x = padded.dequantize()[0, :7]
+    assert result.dtype == torch.bfloat16
+    assert batch.errors(result, experts).max() < 0.01
+
+
+def test_the_input_stays_whole_for_the_shared_expert():
+    experts = random_experts("bf16")
+    layer, batch = loaded("bf16", experts, inplace=True), Batch(experts)
+    before = batch.x.clone()
+    batch.run(layer)
+    assert torch.equal(batch.x, before)
+    assert not layer.moe_runner_config.inplace
+
+
+def test_the_result_alone_is_allocated_as_symmetric_memory(monkeypatch):
+    made = []
+
+    class Recording(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            made.append(function(*args, **kwargs or {}))
+            return made[-1]
+
+    monkeypatch.setattr(runner, "use_symmetric_memory", lambda *_, **__: Recording())
+    experts = random_experts("bf16")
+    result = Batch(experts).run(loaded("bf16", experts))
+    assert [tensor.data_ptr() for tensor in made] == [result.data_ptr()]
+
+
+def test_expert_parallel_ranks_add_up_and_plan_for_all_the_experts():
+    experts = random_experts("fp8 block", experts=8)
+    batch, total = Batch(experts), 0
+    for rank in range(2):
+        with as_rank(rank, ep=2):
+            layer = loaded("fp8 block", experts)
+        total += batch.run(layer).float()
+        described = layer.octomoe.experts()
+        assert (described.first_expert, described.num_experts) == (4 * rank, 8)
+        assert layer.dispatcher.dispatch(batch.x, batch.chosen).topk_output.topk_ids is batch.ids
+    assert batch.errors(total, experts).max() < 0.01
+
+
+def test_every_expert_parallel_rank_holds_a_fused_shared_expert(monkeypatch):
+    monkeypatch.setattr(moe.token_dispatcher.standard, "get_device", lambda: DEVICE)
+    experts = random_experts("bf16", experts=5)
+    batch = Batch(experts)
+    batch.ids[:, 1] = 4
+    for rank in range(2):
+        with as_rank(rank, ep=2):
+            layer = loaded("bf16", experts, num_fused_shared_experts=1)
+        result = batch.run(layer)
+        ids = torch.where((batch.ids // 2 == rank) | (batch.ids == 4), batch.ids, -1)
+        expected = om.reference(experts, batch.x.cpu(), ids.cpu(), batch.weights.cpu())
+        assert row_errors(result, expected).max() < 0.01
+        assert layer.octomoe.experts().num_experts == 5
+
+
+def test_the_description_is_kept_until_a_parameter_is_replaced():
+    first, second = random_experts("mxfp4"), random_experts("mxfp4")
+    layer, other = loaded("mxfp4", first), loaded("mxfp4", second)
+    described = layer.octomoe.experts()
+    assert_layer(layer, first)
+    assert layer.octomoe.experts() is described
+    layer.w2_weight, layer.w2_weight_scale.data = other.w2_weight, other.w2_weight_scale.data
+    assert_layer(layer, om.Experts(first.gate_up, second.down))
+
+
+def test_offloaded_weights_are_not_kept():
+    experts = random_experts("bf16")
+    with get_exec().offload.override(cpu_offload_gb=1):
+        layer = loaded("bf16", experts)
+    batch, visitor = Batch(experts), layer.w2_weight.clone()
+    result = torch.func.functional_call(layer, {"w2_weight": visitor}, (batch.x, batch.chosen))
+    storage = weakref.ref(visitor.untyped_storage())
+    del visitor
+    assert storage() is None
+    assert batch.errors(result, experts).max() < 0.01
+
+
+def test_torch_compile_traces_the_layer():
+    experts = random_experts("fp8 block")
+    layer, batch = loaded("fp8 block", experts), Batch(experts)
+    compiled = torch.compile(layer.forward_impl, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(batch.x, batch.chosen), batch.run(layer))
+
+
+_NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+_SITU = {"activation": "situ", "gemm1_alpha": 4.0, "gemm1_clamp_limit": 25.0}
+
+
 @pytest.mark.parametrize(
-    ("kind", "options", "server", "reason"),
+    ("kind", "options", "setting", "reason"),
     [
-        ("bf16", {"activation": "situ"}, {}, "activation is 'situ'"),
-        ("bf16", {}, {"enable_lora": True}, "LoRA is enabled"),
-        ("bf16", {}, {"enable_deterministic_inference": True}, "deterministic inference"),
-        ({"quant_method": "w8a8_fp8"}, {}, {}, "the plugin does not read the weights of W8A8FP8"),
+        ("mxfp4", _SITU, contextlib.nullcontext, "octomoe has no kernel for the activation 'situ'"),
+        ("bf16", {}, lambda: get_lora().override(enable_lora=True), "LoRA is enabled"),
+        (
+            "bf16",
+            {},
+            lambda: get_exec().deterministic.override(enable_deterministic_inference=True),
+            "deterministic inference",
+        ),
+        (
+            "mxfp4",
+            {},
+            lambda: runner_backend("marlin", explicit=True),
+            "--moe-runner-backend is marlin",
+        ),
+        (
+            compressed("nvfp4-pack-quantized", _NVFP4),
+            {},
+            contextlib.nullcontext,
+            "octomoe has no NVFP4 kernel",
+        ),
+        (
+            ALL_KINDS["gptq"].config | {"desc_act": True},
+            {},
+            contextlib.nullcontext,
+            "the weights' columns are grouped in activation order",
+        ),
+        ("gptq", {"with_bias": True}, contextlib.nullcontext, "SGLang loads no biases"),
     ],
 )
-def test_a_layer_that_is_left_says_why(caplog, kind, options, server, reason):
-    settings = get_lora() if "enable_lora" in server else get_exec().deterministic
-    with settings.override(**server):
-        layer = new_layer(kind, random_experts("bf16"), **options)
-    assert f"octomoe leaves layers.0.experts to the engine: {reason}" in caplog.text
+def test_layers_that_are_left_say_why_in_one_line(caplog, kind, options, setting, reason):
+    with setting():
+        layers = [new_layer(kind, random_experts("bf16"), **options) for _ in range(3)]
+    (line,) = (line for line in caplog.messages if line.startswith("octomoe"))
+    assert f"leaves layers.0.experts and the layers like it to the engine: {reason}" in line
+    assert not any("apply" in vars(layer.quant_method) for layer in layers)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="Only a GPU has kernels that are slow for some layers.")
+def test_a_layer_without_a_fast_kernel_is_left_as_sglang_builds_it(caplog):
+    layer = new_layer("bf16", random_experts("bf16"), params_dtype=torch.float32)
+    assert "to the engine: tensor cores keep too few bits for FP32 weights" in caplog.text
+    assert layer.moe_runner_config.inplace
     assert "apply" not in vars(layer.quant_method)
 
 

@@ -4,6 +4,9 @@ from octomoe.integrations import _plugins
 
 VARIABLE = "OCTOMOE_SGLANG"
 
+_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__"
+_MODEL = "sglang.srt.model_loader.loader._initialize_model"
+
 
 def register() -> None:
     """Does nothing unless `OCTOMOE_SGLANG` is 1."""
@@ -12,7 +15,7 @@ def register() -> None:
     with _plugins.importing(VARIABLE, "SGLang 1.0"):
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-        from octomoe.integrations.sglang.layer import consider
+        from octomoe.integrations.sglang.layer import ask_for_logits, build_layer
 
-    target = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__"
-    HookRegistry.register(target, lambda _, layer, *__, **___: consider(layer), HookType.AFTER)
+    HookRegistry.register(_LAYER, build_layer, HookType.AROUND)
+    HookRegistry.register(_MODEL, lambda model, *_, **__: ask_for_logits(model), HookType.AFTER)
