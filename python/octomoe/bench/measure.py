@@ -8,7 +8,7 @@ import torch
 
 import octomoe as om
 from octomoe.bench import data, floor, peers
-from octomoe.bench.peers.contender import Run, Setting
+from octomoe.bench.peers.contender import Contender, left_out_on_error
 from octomoe.bench.results import Cell, Timing
 from octomoe.bench.shapes import Shape
 from octomoe.bench.timing import microseconds_per_call
@@ -60,7 +60,7 @@ class LayerBench:
         self._on_cpu = (
             first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
         )
-        self._peers = [] if shape.gpt_oss else peers.contenders(against, self._copies, shape.name)
+        self._peers = peers.contenders(against, self._copies, shape)
 
     def measure(
         self,
@@ -80,24 +80,25 @@ class LayerBench:
 
         router = om.Router(shape.top_k)
 
-        def ours(call: int, batch: data.Inputs) -> Run:
+        def ours(call: int, batch: data.Inputs, from_logits: bool) -> torch.Tensor:
             layer = self._copies[call % COPIES]
             if from_logits:
-                run = functools.partial(om.moe, batch.x, batch.logits, router, layer)
-            else:
-                run = functools.partial(layer, *batch[:3])
-            return Run(run, run)
+                return om.moe(batch.x, batch.logits, router, layer)
+            return layer(*batch[:3])
 
-        def time(setting: Setting) -> tuple[float, float]:
-            error = relative_error(setting(0, checked).result()[:CHECKED_TOKENS], expected)
-            calls = [setting(call, batch).timed for call, batch in enumerate(batches)]
-            return microseconds_per_call(calls, device), error
+        def time(contender: Contender) -> Timing:
+            result = contender.run(0, checked, from_logits)
+            error = relative_error(result[:CHECKED_TOKENS], expected)
+            calls = [
+                functools.partial(contender.run, call, batch, from_logits)
+                for call, batch in enumerate(batches)
+            ]
+            return Timing(contender.name, microseconds_per_call(calls, device), error)
 
         def time_peers() -> Iterator[Timing]:
             for peer in self._peers:
-                with peers.left_out_on_error(peer.name, f"{shape.name}, {tokens} tokens"):
-                    best = min(map(time, peer.settings(checked, from_logits)))
-                    yield Timing(peer.name, *best, gemms_only=peer.gemms_only)
+                with left_out_on_error(peer.name, f"{shape.name}, {tokens} tokens"):
+                    yield time(peer)
 
         plan = self._copies[0].explain(tokens, shape.top_k)
         sizes = [floor.touched_bytes(shape, batch) for batch in batches]
@@ -113,6 +114,6 @@ class LayerBench:
             operations=operations,
             read_us=limits.read_us(sizes),
             arithmetic_us=arithmetic_us,
-            ours=Timing(plan.kernel, *time(ours)),
+            ours=time(Contender(plan.kernel, ours)),
             peers=list(time_peers()),
         )

@@ -95,10 +95,9 @@ def measure_layer(layer: om.Layer, name: str, tokens: int) -> Cell:
     """The whole layer on Gaussian tokens, with its router and its shared expert."""
     experts, top_k = layer.experts, layer.router.top_k
     device, hidden = layer.router_weight.device, layer.router_weight.shape[1]
-    held, *matrix = experts.down.shape
-    scales = _scales(experts.down)
-    shape = Shape(name, held, held, top_k, *matrix, scales, experts.down.format)
-    shape = dataclasses.replace(shape, gpt_oss=experts.down.bias is not None)
+    held, rows, cols = experts.down.shape
+    kind = (_scales(experts.down), str(experts.down.format), experts.down.bias is not None)
+    shape = Shape(name, held, held, top_k, rows, cols, *kind)
     all_bytes = sum(tensor.nbytes for tensor in layer.buffers())
     copies = [
         layer,

@@ -15,7 +15,7 @@ def draw(results: Results) -> Figure:
     shapes = list(dict.fromkeys(cell.shape for cell in results.cells))
     figure = Figure(figsize=(max(6, 2.4 * len(shapes)), 3.3), layout="constrained")
     panels = figure.subplots(ncols=len(shapes), sharey=True, squeeze=False)[0]
-    labels = list(dict.fromkeys(peer.label for cell in results.cells for peer in cell.peers))
+    labels = list(dict.fromkeys(peer.name for cell in results.cells for peer in cell.peers))
     lines = {}
     for panel, shape in zip(panels, shapes, strict=True):
         cells = sorted(
@@ -28,7 +28,7 @@ def draw(results: Results) -> Figure:
                 (cell.tokens, peer.us / cell.floor_us)
                 for cell in cells
                 for peer in cell.peers
-                if peer.label == label
+                if peer.name == label
             ]
             if points:
                 (lines[label],) = panel.plot(*zip(*points, strict=True), f".--C{index}")

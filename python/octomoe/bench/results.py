@@ -17,11 +17,6 @@ class Timing:
     name: str
     us: float
     error: float  #: Relative L2, against the reference, over the first few tokens.
-    gemms_only: bool = False  #: Whether the time leaves out all but the two GEMMs.
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} (GEMMs alone)" if self.gemms_only else self.name
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from octomoe.bench.peers import OPTIONAL, installed
 from octomoe.bench.results import Cell, Results, Timing
 from octomoe.checkpoint.files import Files
 from octomoe.cli import options
+from octomoe.cli.serving import bench_engine
 
 
 def bench(
@@ -34,8 +35,14 @@ def bench(
     peers: Annotated[bool, typer.Option(help="Time PyTorch too.")] = True,
     against: Annotated[
         bool,
-        typer.Option("--against", help="Time vLLM, SGLang and DeepGEMM too, where installed."),
+        typer.Option("--against", help="Time the installed serving engines' layers too."),
     ] = False,
+    engine: Annotated[
+        str | None, typer.Option(help="vllm: time the whole model there, with and without us.")
+    ] = None,
+    model_layers: Annotated[
+        int | None, typer.Option("--layers", help="With --engine: only the first so many layers.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option(dir_okay=False, help="A JSON file to write the results to.")
     ] = None,
@@ -54,10 +61,23 @@ def bench(
     """Time layers at several batch sizes, beside the hardware's floor and other libraries.
 
     A model gives its shape, from its config.json alone. With no model or shape, it takes the
-    first five shapes on a GPU, and qwen3-30b on the CPU.
+    first five shapes on a GPU, and qwen3-30b on the CPU. With --engine, the whole model generates,
+    with random weights.
     """
-    where = machine.select_device(device)
     layers = options.layers(shape, experts, local_experts, top_k, hidden, intermediate, scales)
+    if output is not None:
+        _check_writable("output", output)
+    if engine is not None:
+        defaults = (device, precision, routing) == ("auto", "auto", "uniform")
+        if layers or format or plot or from_logits or against or not defaults:
+            raise ValueError(
+                "--engine takes only a model, --layers, --tokens, --output and --json."
+            )
+        bench_engine(engine, model, model_layers, tokens, output, as_json=as_json)
+        return
+    if model_layers is not None:
+        raise ValueError(f"layers is {model_layers}, but only --engine takes it.")
+    where = machine.select_device(device)
     if model is not None:
         layers.insert(0, models.shape_of(Files(model), format))
     if not layers:
@@ -65,8 +85,6 @@ def bench(
     layers = [options.in_format(layer, format) for layer in layers]
     sizes = shapes.DEFAULT_TOKENS[where.type] if tokens is None else options.parse_tokens(tokens)
     options.check_routing(routing)
-    if output is not None:
-        _check_writable("output", output)
     if plot is not None:
         _check_plot(plot)
 
@@ -149,7 +167,7 @@ def _table(results: Results) -> Table:
         table.add_row(cell.shape.name, f"{cell.tokens:,}", ours, *_figures(cell, cell.ours))
         for peer in cell.peers:
             speed_up = f"{peer.us / cell.ours.us:.2f}x"
-            table.add_row("", "", peer.label, *_figures(cell, peer), speed_up)
+            table.add_row("", "", peer.name, *_figures(cell, peer), speed_up)
     return table
 
 

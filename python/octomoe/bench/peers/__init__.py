@@ -1,21 +1,20 @@
-"""Other libraries' MoE kernels, each from its own package.
+"""Other libraries' MoE layers, each from its own package.
 
-A module here has `contenders(copies)`, which takes copies of one layer and gives the ways in which
-that library runs it.
+A module here has `contenders(copies, shape)`, which takes copies of one layer and gives the ways in
+which that library runs it.
 """
 
-import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import octomoe as om
-from octomoe.bench.peers.contender import Contender
+from octomoe.bench.peers.contender import Contender, left_out_on_error
+from octomoe.bench.shapes import Shape
 
-#: For each kind of device, by import name, which is also that of their module here. FP8 alone.
-OPTIONAL = {"cuda": ("vllm", "sglang", "deep_gemm"), "cpu": ("vllm", "sglang")}
+#: For each kind of device, by import name, which is also that of their module here.
+OPTIONAL = {"cuda": ("vllm",), "cpu": ("vllm", "sglang")}
 
 
 def installed(device_type: str) -> dict[str, str]:
@@ -28,21 +27,11 @@ def installed(device_type: str) -> dict[str, str]:
     }
 
 
-@contextlib.contextmanager
-def left_out_on_error(name: str, where: str) -> Iterator[None]:
-    """Another library's refusal must not end the whole run."""
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(f"{name} is left out of {where}: {error!r}", stacklevel=3)
-
-
 def contenders(
-    libraries: Iterable[str], copies: Sequence[om.Experts], where: str
+    libraries: Iterable[str], copies: Sequence[om.Experts], shape: Shape
 ) -> list[Contender]:
     found = []
     for library in libraries:
-        if library == "pytorch" or copies[0].down.format == "fp8":
-            with left_out_on_error(library, where):
-                found += importlib.import_module(f"{__name__}.{library}").contenders(copies)
+        with left_out_on_error(library, shape.name):
+            found += importlib.import_module(f"{__name__}.{library}").contenders(copies, shape)
     return found

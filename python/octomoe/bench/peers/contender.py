@@ -1,7 +1,8 @@
-"""What the benchmark times: ours or a peer's, a whole layer or only its GEMMs."""
+"""What the benchmark times: a whole layer, ours or a peer's."""
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,20 +13,19 @@ from octomoe.bench.data import Inputs
 Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-class Run(NamedTuple):
-    timed: Callable[[], object]
-    result: Callable[[], torch.Tensor]  #: The whole layer's, by way of what is timed.
-
-
-#: Makes a batch ready for the nth call, which uses the nth copy of the weights.
-Setting = Callable[[int, Inputs], Run]
-
-
 class Contender(NamedTuple):
     name: str
-    #: The settings to try for a batch like this one, from logits or not. The fastest counts.
-    settings: Callable[[Inputs, bool], Sequence[Setting]]
-    gemms_only: bool = False
+    #: Makes the nth call, which uses the nth copy of the weights, from a batch's logits or its ids.
+    run: Callable[[int, Inputs, bool], torch.Tensor]
+
+
+@contextlib.contextmanager
+def left_out_on_error(name: str, where: str) -> Iterator[None]:
+    """Another library's refusal must not end the whole run."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"{name} is left out of {where}: {error!r}", stacklevel=3)
 
 
 def _route(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -37,11 +37,8 @@ def _route(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor
 def whole_layer(name: str, copies: Sequence[Layer]) -> Contender:
     """A peer that takes ids. From logits, PyTorch's top-k comes first."""
 
-    def prepare(from_logits: bool, call: int, batch: Inputs) -> Run:
-        def run() -> torch.Tensor:
-            routing = _route(batch.logits, batch.ids.shape[1]) if from_logits else batch[1:3]
-            return copies[call % len(copies)](batch.x, *routing)
+    def run(call: int, batch: Inputs, from_logits: bool) -> torch.Tensor:
+        routing = _route(batch.logits, batch.ids.shape[1]) if from_logits else batch[1:3]
+        return copies[call % len(copies)](batch.x, *routing)
 
-        return Run(run, run)
-
-    return Contender(name, lambda _, from_logits: [functools.partial(prepare, from_logits)])
+    return Contender(name, run)

@@ -14,8 +14,8 @@ _FP8_W8A16 = 2
 
 def _layer(operators: Any, experts: om.Experts) -> Layer:
     gate_up, down = stacked_weights(experts)
-    if down.block is None or experts.num_experts != len(down.data):
-        raise ValueError("it needs block scales, and every expert on one rank")
+    if down.format != "fp8" or down.block is None or experts.num_experts != len(down.data):
+        raise ValueError("it needs FP8 weights with block scales, and every expert on one rank")
     operator = operators.fused_experts_cpu.default
     fixed = {
         "w1": operators.convert_weight_packed(gate_up.data),

@@ -8,11 +8,16 @@ from torch.nn import functional
 
 import octomoe as om
 from octomoe._nests import map_tensors
-from octomoe.bench.data import Inputs, stacked_weights
-from octomoe.bench.peers.contender import Contender, Layer, Run, whole_layer
-from octomoe.bench.peers.steps import swiglu
+from octomoe.bench.data import stacked_weights
+from octomoe.bench.peers.contender import Contender, Layer, whole_layer
+from octomoe.bench.shapes import Shape
 
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
 
 
 def _bf16(weight: om.Weight) -> torch.Tensor:
@@ -68,25 +73,6 @@ def grouped_mm(experts: om.Experts) -> Layer:
     return _grouped(experts, product_with)
 
 
-def grouped_mm_alone(copies: Sequence[om.Experts]) -> Contender:
-    """Its two calls, with nothing round them. The weights are BF16 already."""
-
-    def setting(call: int, batch: Inputs) -> Run:
-        products: list[Callable[[], torch.Tensor]] = []
-
-        def product_with(weight: om.Weight) -> Product:
-            def product(rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-                products.append(lambda: functional.grouped_mm(rows, weight.data.mT, offs=ends))
-                return products[-1]()
-
-            return product
-
-        result = _grouped(copies[call % len(copies)], product_with)(*batch[:3])
-        return Run(lambda: [product() for product in products], lambda: result)
-
-    return Contender("grouped_mm", lambda *_: [setting], gemms_only=True)
-
-
 def scaled_grouped_mm(experts: om.Experts) -> Layer:
     """Sorted rows through the FP8 grouped GEMM, which on Hopper takes one scale for each row."""
 
@@ -108,14 +94,14 @@ def scaled_grouped_mm(experts: om.Experts) -> Layer:
     return _grouped(experts, product_with)
 
 
-def contenders(copies: Sequence[om.Experts]) -> list[Contender]:
+def contenders(copies: Sequence[om.Experts], shape: Shape) -> list[Contender]:
+    if shape.gpt_oss:  # These have neither biases nor its activation.
+        return []
     held, hidden, intermediate = copies[0].down.shape
     if not copies[0].down.data.is_cuda:
         # Half as many copies of BF16 weights are as many bytes.
         return [whole_layer("expert_loop", [expert_loop(copy) for copy in copies[::2]])]
     if hidden % 16 or intermediate % 16 or held >= 1024:  # Which the grouped GEMMs refuse.
         return []
-    format = copies[0].down.format
-    makers = (grouped_mm, scaled_grouped_mm) if format == "fp8" else (grouped_mm,)
-    whole = [whole_layer(make.__name__, list(map(make, copies))) for make in makers]
-    return [*whole, grouped_mm_alone(copies)] if format == "bf16" else whole
+    makers = (grouped_mm, scaled_grouped_mm) if shape.format == "fp8" else (grouped_mm,)
+    return [whole_layer(make.__name__, list(map(make, copies))) for make in makers]

@@ -1,0 +1,1 @@
+"""A whole model generating in vLLM, on octomoe and on the engine's own back end."""

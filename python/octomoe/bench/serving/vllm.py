@@ -1,0 +1,129 @@
+"""The process that starts vLLM on one back end and times it.
+
+Its arguments are a model's folder, a value for `--moe-backend`, the file to write, and batch sizes.
+"""
+
+import collections
+import dataclasses
+import itertools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from octomoe.bench.serving.comparison import PREFILL, Figures
+from octomoe.bench.serving.weights import randomise
+
+_PROMPT_TOKENS = 32
+_SETTLING_STEPS = 8
+_TIMED_STEPS = 64
+_ROUNDS = 5
+
+
+class _RandomLoader(DummyModelLoader):
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        super().load_weights(model, model_config)
+        randomise(model)
+
+
+class Engine:
+    """vLLM with its defaults, but for what would only lengthen the wait."""
+
+    def __init__(self, folder: Path, backend: str, batches: Sequence[int], **options: Any) -> None:
+        started = time.perf_counter()
+        register_model_loader("octomoe_random")(_RandomLoader)
+        self.llm = LLM(
+            str(folder),
+            moe_backend=backend,
+            load_format="octomoe_random",
+            skip_tokenizer_init=True,
+            language_model_only=True,
+            enable_prefix_caching=False,
+            max_model_len=PREFILL[1] + 1,
+            max_num_seqs=max(*batches, PREFILL[0]),
+            max_num_batched_tokens=PREFILL[0] * PREFILL[1],
+            compilation_config={"cudagraph_capture_sizes": sorted(set(batches))},
+            kernel_config={"enable_jit_warmup": False},
+            **options,
+        )
+        self._generator = torch.Generator().manual_seed(0)
+        self._requests = itertools.count()
+        for batch in batches:  # Whatever compiles at its first use is part of starting.
+            self.submit(batch, _PROMPT_TOKENS, 2)
+            self.finish()
+        self.prefill_ms()
+        self.start_s = time.perf_counter() - started
+
+    def submit(self, count: int, prompt_tokens: int, new_tokens: int) -> None:
+        engine = self.llm.llm_engine
+        sampling = SamplingParams(
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
+        )
+        size, words = (count, prompt_tokens), engine.model_config.get_vocab_size()
+        for prompt in torch.randint(words, size, generator=self._generator).tolist():
+            engine.add_request(str(next(self._requests)), {"prompt_token_ids": prompt}, sampling)
+
+    def finish(self) -> None:
+        while self.llm.llm_engine.has_unfinished_requests():
+            self.llm.llm_engine.step()
+
+    def prefill_ms(self) -> float:
+        self.submit(*PREFILL, 1)
+        started = time.perf_counter()
+        self.finish()
+        return (time.perf_counter() - started) * 1e3
+
+    def decode_ms(self, batch: int) -> float:
+        """The mean of steps in which the whole batch decodes."""
+        settling = _SETTLING_STEPS + batch * _PROMPT_TOKENS // (PREFILL[0] * PREFILL[1])
+        self.submit(batch, _PROMPT_TOKENS, _TIMED_STEPS + 2 * settling)
+        times = []
+        for _ in range(settling + _TIMED_STEPS):
+            self.llm.llm_engine.step()
+            times.append(time.perf_counter())
+        self.finish()
+        return (times[-1] - times[settling - 1]) * 1e3 / _TIMED_STEPS
+
+    def measure(self, batches: Sequence[int]) -> Figures:
+        return Figures(
+            self.llm.apply_model(_kernels)[0],
+            {
+                str(batch): statistics.median(self.decode_ms(batch) for _ in range(_ROUNDS))
+                for batch in batches
+            },
+            statistics.median(self.prefill_ms() for _ in range(2 * _ROUNDS)),
+            self.start_s,
+            self.llm.collective_rpc(_kv_cache_bytes)[0],
+        )
+
+
+def _kv_cache_bytes(worker: Any) -> int:
+    return int(worker.cache_config.kv_cache_memory_bytes or worker.available_kv_cache_memory_bytes)
+
+
+def _kernels(model: torch.nn.Module) -> dict[str, int]:
+    def name(method: Any) -> str:
+        kind = type(method.moe_kernel.fused_experts if method.moe_kernel else method)
+        return "octomoe" if kind.__module__.startswith("octomoe.") else kind.__name__
+
+    layers = (module for module in model.modules() if isinstance(module, RoutedExperts))
+    return dict(collections.Counter(name(layer.quant_method) for layer in layers))
+
+
+def main(folder: str, backend: str, result: str, *sizes: str) -> None:
+    batches = [int(size) for size in sizes]
+    figures = Engine(Path(folder), backend, batches).measure(batches)
+    Path(result).write_text(json.dumps(dataclasses.asdict(figures)), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

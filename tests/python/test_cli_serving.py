@@ -1,0 +1,63 @@
+"""`octomoe bench --engine`, but for the engine itself, which tests/engines starts."""
+
+import json
+
+import pytest
+import torch
+from rich.console import Console
+
+from octomoe.bench.serving.comparison import Comparison, Figures, write_model
+from octomoe.checkpoint.files import Files
+from octomoe.cli.serving import table
+
+TEXT = {"num_hidden_layers": 3, "layer_types": ["a", "b", "c"], "eos_token_id": [1, 2, 3]}
+
+
+def written(tmp_path, config, layers):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (folder := tmp_path / "cut").mkdir()
+    write_model(Files(str(tmp_path)), layers, folder)
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize("nest", [dict, lambda text: {"text_config": text}])
+def test_layers_cuts_what_is_listed_by_layer(tmp_path, nest):
+    config = nest(TEXT) | {"auto_map": {"AutoModel": "its.OwnCode"}}
+    cut = TEXT | {"num_hidden_layers": 2, "layer_types": ["a", "b"]}
+    assert written(tmp_path, config, 2) == nest(cut)
+
+
+@pytest.mark.parametrize("layers", [0, 4])
+def test_layers_must_be_the_models(tmp_path, layers):
+    with pytest.raises(ValueError, match=f"layers is {layers}, but must be from 1 to the 3"):
+        written(tmp_path, TEXT, layers)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--engine", "other"], "engine is 'other', but must be vllm"),
+        (["--engine", "vllm"], "--engine needs a model"),
+        (["model", "--engine", "vllm", "--tokens", "5000"], "each is at most 4096"),
+        (["--layers", "2"], "--engine"),
+    ],
+)
+def test_bad_arguments(octomoe, arguments, message):
+    assert message in octomoe("bench", *arguments)[0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_it_needs_a_gpu(octomoe, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TEXT))
+    assert "--engine needs a GPU" in octomoe("bench", str(tmp_path), "--engine", "vllm")[0]
+
+
+def test_the_table_shows_gains_and_losses():
+    own = Figures({"TritonExperts": 2}, {"1": 4.0, "64": 10.0}, 100.0, 50.0, 2**30)
+    ours = Figures({"octomoe": 2}, {"1": 3.0, "64": 11.0}, 80.0, 50.0, 2**31)
+    console = Console(width=130, record=True)
+    console.print(table(Comparison({"gpu": "H100"}, "model", None, own, ours)))
+    lines = [" ".join(line.split()) for line in console.export_text().splitlines()]
+    assert "decode step, batch 1, ms 4.00 3.00 -25.0%" in lines
+    assert "decode step, batch 64, ms 10.00 11.00 +10.0%" in lines
+    assert "KV cache, GiB 1.00 2.00 +100.0%" in lines
