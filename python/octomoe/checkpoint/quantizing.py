@@ -108,8 +108,8 @@ def quantize_checkpoint(
     if family in _ONLY_STACKS:
         warnings.warn(
             f"transformers loads {output} rightly only on a GPU with FP8. Elsewhere it drops the "
-            f"scales of {family}'s stacked experts, so use "
-            "octomoe.integrations.transformers.from_pretrained there.",
+            f"scales of {family}'s stacked experts, so there load the original model and call "
+            'octomoe.integrations.transformers.patch(model, format="fp8").',
             stacklevel=2,
         )
     return Summary(count, before, after, left_out)
