@@ -80,7 +80,7 @@ def run(
     ids_out: Tensor | None,
     out: Tensor,
     workspace: Tensor | None,
-    padding: Tensor | None = None,
+    padding: Tensor | None,
 ) -> None:
     """`inputs` is x, ids and weights if `router` is "null", and otherwise x and logits."""
     _native.run(

@@ -18,9 +18,7 @@ class Outline:
     kind: type
     names: tuple[str, ...]  #: Of all the tensors in it, in the order of `named_tensors`.
     fields: dict[str, Any]  #: Those with tensors are outlines too.
-    description: (
-        str | None
-    )  #: What a traced call passes beside an Experts' or Router's tensors.
+    description: str | None  #: What a traced call passes beside an Experts' or Router's tensors.
 
     @classmethod
     def of(cls, part: object, names: Iterator[str]) -> "Outline":

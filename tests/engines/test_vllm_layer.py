@@ -178,7 +178,9 @@ def test_our_error_is_within_5_percent_of_its_own_kernels(config):
     expected = om.reference(experts, x, *om.Router(2)(logits))
     errors = []
     for kind in (RoutedExperts, OwnExperts):
-        layer = loaded_layer("bf16", experts, routed_experts_cls=kind, prefix=f"{kind.__name__}.experts")
+        layer = loaded_layer(
+            "bf16", experts, routed_experts_cls=kind, prefix=f"{kind.__name__}.experts"
+        )
         errors.append(overall_error(forward(layer, config, x, logits), expected))
     assert errors[0] <= 1.05 * errors[1] < 0.01
 

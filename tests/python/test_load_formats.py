@@ -182,10 +182,10 @@ def test_gptq_and_awq(folder, scheme):
             order = (0, 2, 4, 6, 1, 3, 5, 7)
             own = {"qweight": pack(codes, order), "qzeros": pack(zeros, order)}
         else:
-            stored = zeros if "checkpoint_format" in scheme else (zeros - 1) % 16
+            ones = 0 if "checkpoint_format" in scheme else 0x11111111  # As GPTQModel writes it.
             own = {
                 "qweight": pack(codes.T, range(8)).T,
-                "qzeros": pack(stored, range(8)),
+                "qzeros": pack(zeros, range(8)) - ones,
                 "g_idx": group_of.int(),
             }
         values = ((codes - zeros[group_of]) * scales[group_of].float()).T

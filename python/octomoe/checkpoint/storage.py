@@ -10,6 +10,7 @@ from octomoe._nan_codes import refuse_nan_codes
 from octomoe.checkpoint import schemes
 from octomoe.checkpoint.files import Files
 from octomoe.checkpoint.methods import read_rules
+from octomoe.checkpoint.rules import Rule
 from octomoe.checkpoint.schemes.floats import FLOATS
 from octomoe.checkpoint.schemes.parts import SCALE_KEYS, Parts
 from octomoe.checkpoint.shard import printable
@@ -147,6 +148,8 @@ class Storage:
             scales = () if codes.dtype in FLOATS else map(find, SCALE_KEYS)
             scale = next((scale for scale in scales if scale is not None), None)
             rule = self._rules.for_matrix(owner.removesuffix(".weight"))
+            if rule.packing in ("awq", "gptq", "gptq_v2") and key != "qweight":
+                rule = Rule()  # Their settings say nothing of a matrix that is stored otherwise.
             weight = schemes.read(Parts(files.name, key, codes, scale, find, rows, cols, rule))
             refuse_nan_codes(weight.data, "it")
             if (bias := find("bias")) is not None:

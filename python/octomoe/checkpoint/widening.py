@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octomoe._packing import unpacked
 from octomoe.checkpoint.schemes.grid import USUAL_ZERO
-from octomoe.checkpoint.schemes.parts import E8M0, unpacked
+from octomoe.checkpoint.schemes.parts import E8M0
 from octomoe.weight import Weight
 
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -5,10 +5,10 @@
 """
 
 import torch
-from torch import Tensor
 
+from octomoe._packing import awq_unpacked
 from octomoe.checkpoint.schemes.grid import scaled
-from octomoe.checkpoint.schemes.parts import Parts, described, paired, unpacked
+from octomoe.checkpoint.schemes.parts import Parts, described, paired
 from octomoe.weight import Weight
 
 
@@ -29,10 +29,5 @@ def read(parts: Parts) -> Weight | None:
             f"its scales are {described(scale)} and its qzeros {described(zero)}, but they must be "
             f"[groups, {parts.rows}] and int32 [groups, {words}]."
         )
-    data = paired(_by_row(parts.codes)[: parts.rows]).contiguous()
-    return scaled(parts, "int4", data, scale.T, _by_row(zero)[: parts.rows])
-
-
-def _by_row(words: Tensor) -> Tensor:
-    """`[n, rows / 8]` words as `[rows, n]` codes."""
-    return unpacked(words, 4).view(len(words), -1, 2, 4).transpose(2, 3).flatten(1).T
+    data = paired(awq_unpacked(parts.codes).T[: parts.rows]).contiguous()
+    return scaled(parts, "int4", data, scale.T, awq_unpacked(zero).T[: parts.rows])

@@ -2,8 +2,9 @@
 
 import torch
 
+from octomoe._packing import as_bytes
 from octomoe.checkpoint.rules import NO_NVFP4
-from octomoe.checkpoint.schemes.parts import E8M0, Parts, octets
+from octomoe.checkpoint.schemes.parts import E8M0, Parts
 from octomoe.weight import Weight
 
 _PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
@@ -17,5 +18,5 @@ def read(parts: Parts) -> Weight | None:
     if parts.scale.dtype not in E8M0 or parts.codes.shape == (parts.rows, parts.cols):
         return None
     parts.expect(parts.rows, -(-parts.cols // 2))
-    data = octets(parts.codes.view(torch.uint8))
+    data = as_bytes(parts.codes.view(torch.uint8))
     return Weight(data[None], parts.scale[None], format="mxfp4")

@@ -6,8 +6,9 @@
 
 import torch
 
+from octomoe._packing import gptq_codes, gptq_zeros, unpacked
 from octomoe.checkpoint.schemes.grid import scaled
-from octomoe.checkpoint.schemes.parts import Parts, described, octets, unpacked
+from octomoe.checkpoint.schemes.parts import Parts, described
 from octomoe.weight import Weight
 
 _WORDS = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -32,11 +33,8 @@ def read(parts: Parts) -> Weight | None:
         shape = (len(scale), -(-rows * bits // word_bits))
         if (zero.dtype, zero.shape) != (parts.codes.dtype, shape):
             raise ValueError(f"its qzeros are {described(zero)}, but must be {[*shape]} words.")
-        if parts.rule.packing == "gptq":
-            # Version 1 takes 1 from all fields of a word in one subtraction, so that a field of 0
-            # borrows from its neighbour. Only the same addition undoes that.
-            zero = zero + sum(1 << shift for shift in range(0, word_bits, bits))
-        zero = unpacked(zero, bits)[:, :rows].T
-    data = octets(parts.codes.T)[:, : cols * bits // 8]
+        zero = gptq_zeros(zero, bits, v2=parts.rule.packing == "gptq_v2")
+        zero = unpacked(zero.T, bits).T[:rows]
+    data = gptq_codes(parts.codes)[:, : cols * bits // 8]
     groups = parts.extra("g_idx", promised=parts.rule.reordered)
     return scaled(parts, "int4" if bits == 4 else "uint8", data, scale.T, zero, groups)

@@ -5,8 +5,9 @@ The bytes are those of `"int4"` and `"uint8"`, but for padding. Zero points are 
 
 import torch
 
+from octomoe._packing import as_bytes, unpacked
 from octomoe.checkpoint.schemes.grid import scaled
-from octomoe.checkpoint.schemes.parts import Parts, described, octets, unpacked
+from octomoe.checkpoint.schemes.parts import Parts, described
 from octomoe.weight import Weight
 
 
@@ -26,6 +27,6 @@ def read(parts: Parts) -> Weight | None:
         zero = (zero.short() + 2 ** (bits - 1)).byte()
     elif zero is not None:
         raise ValueError(f"its zero points are {described(zero)}, but must be int32 or int8.")
-    data = octets(parts.codes)[:, : cols * bits // 8]
+    data = as_bytes(parts.codes)[:, : cols * bits // 8]
     format = "int4" if bits == 4 else "uint8"
     return scaled(parts, format, data, parts.scales(), zero, parts.column_groups())

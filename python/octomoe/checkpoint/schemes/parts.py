@@ -60,17 +60,6 @@ def described(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
-def octets(words: Tensor) -> Tensor:
-    """A matrix of words as their bytes, the lowest first."""
-    return words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
-
-
-def unpacked(words: Tensor, bits: int) -> Tensor:
-    """A matrix of words with 4-bit or 8-bit fields as a byte for each field, the lowest first."""
-    pairs = octets(words)
-    return pairs if bits == 8 else torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1)
-
-
 def paired(codes: Tensor) -> Tensor:
     """A matrix of 4-bit codes as `Weight` has them: two to a byte, with the even column low."""
     if codes.shape[1] % 2:

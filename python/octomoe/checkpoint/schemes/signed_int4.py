@@ -5,8 +5,9 @@
 
 import torch
 
+from octomoe._packing import as_bytes, unpacked
 from octomoe.checkpoint.schemes.grid import scaled
-from octomoe.checkpoint.schemes.parts import Parts, octets, paired, unpacked
+from octomoe.checkpoint.schemes.parts import Parts, paired
 from octomoe.weight import Weight
 
 
@@ -14,7 +15,7 @@ def read(parts: Parts) -> Weight | None:
     kind = parts.rule.packing, parts.codes.dtype
     if kind == ("w4afp8", torch.int8):
         parts.expect(parts.rows, -(-parts.cols // 2))
-        data = octets(parts.codes)
+        data = as_bytes(parts.codes)
     elif kind == ("modelopt", torch.uint8):
         parts.expect(-(-parts.rows // 2), parts.cols)
         data = paired(unpacked(parts.codes.T, 4).T).contiguous()

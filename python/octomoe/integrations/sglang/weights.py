@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octomoe import _packing
 from octomoe.compat._description import Matrices
-from octomoe.integrations import _packing
 from octomoe.integrations._plugins import leave_if
 from octomoe.integrations.sglang.schemes import Scheme
 from octomoe.weight import quantize

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octomoe.integrations import _packing
+from octomoe import _packing
 from octomoe.integrations._plugins import Unsupported, leave_if
 
 

@@ -67,7 +67,7 @@ def matrices(layer: Any, scheme: Scheme) -> tuple[Matrices, Matrices]:
 
     def describe(name: str, offset: tuple[int, int]) -> Matrices:
         data, scale, zero, bias = (
-            tensor and getattr(layer, f"{name}_{tensor.name}", None)
+            getattr(layer, f"{name}_{tensor.name}", None) if tensor else None
             for tensor in (scheme.data, scheme.scale, scheme.zero, Stored("bias"))
         )
         assert data is not None
