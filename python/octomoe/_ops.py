@@ -78,9 +78,9 @@ def run(
     add: Tensor | None,
     live_tokens: Tensor | None,
     ids_out: Tensor | None,
+    padding: Tensor | None,
     out: Tensor,
     workspace: Tensor | None,
-    padding: Tensor | None,
 ) -> None:
     """`inputs` is x, ids and weights if `router` is "null", and otherwise x and logits."""
     _native.run(

@@ -276,9 +276,7 @@ class Experts:
         if torch.compiler.is_compiling():
             rule = _ops.NO_ROUTER if router is None else router._packed
             with torch.no_grad():
-                torch.ops.octomoe.run(
-                    *self._packed, *rule, list(inputs), *spec[:-1], result, workspace, spec[-1]
-                )
+                torch.ops.octomoe.run(*self._packed, *rule, list(inputs), *spec, result, workspace)
         else:
             _native.run(
                 self._spec,

@@ -1,6 +1,7 @@
 """Running the modules of transformers' experts registry, on weights that stay their own."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from octomoe import _ops
 from octomoe._autograd import forbid_backward
+from octomoe._call import Options
 from octomoe._nan_codes import refuse_nan_codes
 from octomoe.experts import Experts
 from octomoe.integrations.transformers.gating import recognise
@@ -133,21 +135,8 @@ def _forward(
     ]
     inputs = [hidden_states, top_k_index, top_k_weights]
     out = torch.empty_like(hidden_states, memory_format=torch.contiguous_format)
-    run = torch.ops.octomoe.run if compiling else _ops.run
+    options = Options(None, 1.0, "output", True, None, None).spec("experts", hidden_states)
+    run: Callable[..., None] = torch.ops.octomoe.run if compiling else _ops.run
     with torch.no_grad():
-        run(
-            module._octomoe.description,
-            tensors,
-            *_ops.NO_ROUTER,
-            inputs,
-            None,
-            1.0,
-            0,
-            True,
-            None,
-            None,
-            None,
-            out,
-            None,
-        )
+        run(module._octomoe.description, tensors, *_ops.NO_ROUTER, inputs, *options, out, None)
     return forbid_backward(out, (*inputs, *tensors))
