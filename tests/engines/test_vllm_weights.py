@@ -12,7 +12,7 @@ from vllm.model_executor.layers.quantization.online.base import OnlineQuantizati
 from vllm.model_executor.model_loader import reload
 
 import octomoe as om
-from cases import Case, overall_error, row_errors
+from cases import Case, assert_right, overall_error, row_errors
 from stored import ALL_KINDS, KINDS, assert_as_stored, random_experts
 from vllm_layers import (
     DEVICE,
@@ -91,10 +91,11 @@ def test_graphs_see_a_reload(config, kind, by_layer):
     routed = load(layer.routed_experts, kind, old)
     replay = replay_of(layer, config, x, logits)
     addresses = [tensor.data_ptr() for tensor in routed.parameters()]
+    tensors = named_tensors(kind, new)
     with torch.device(DEVICE):
         if by_layer:
             reload.initialize_layerwise_reload(layer)
-        list(routed.load_weights(named_tensors(kind, new)))
+        list(routed.load_weights(tensors))
         if by_layer:
             reload.finalize_layerwise_processing(layer, None)
     assert [tensor.data_ptr() for tensor in routed.parameters()] == addresses
@@ -133,14 +134,16 @@ def shard(whole, rank, ranks):
 def test_eight_shards_sum_to_the_whole_layer(kind, hidden, intermediate):
     experts = random_experts(kind, 4, hidden, intermediate)
     whole = new_layer(kind, experts).routed_experts
-    case = Case(experts, torch.randn(7, hidden).bfloat16(), *om.Router(2)(torch.randn(7, 4)))
-    inputs = [tensor.to(DEVICE) for tensor in (case.x, case.weights, case.ids)]
-    shards = [load(shard(whole, rank, 8), kind, experts) for rank in range(8)]
-    assert {part.quant_method.experts(part).down.shape[2] for part in shards} == {intermediate // 8}
-    total = sum(part.forward_modular(*inputs).double() for part in shards)
-    assert row_errors(total, case.model()).max() < 0.01
-    whole = load(whole, kind, experts).quant_method.experts(whole)
-    assert overall_error(total, whole(inputs[0], inputs[2], inputs[1]).double()) < 0.01
+    inputs = torch.randn(7, hidden).bfloat16(), *om.Router(2)(torch.randn(7, 4))
+    x, ids, weights = (tensor.to(DEVICE) for tensor in inputs)
+    total = 0
+    for rank in range(8):
+        part = load(shard(whole, rank, 8), kind, experts)
+        case = Case(part.quant_method.experts(part), x, ids, weights)
+        assert case.experts.down.shape[2] == intermediate // 8
+        assert_right(case, part.forward_modular(x, weights, ids))
+        total += case.reference().cpu()
+    assert row_errors(total, om.reference(experts, *inputs)).max() < 1e-3
 
 
 def test_scales_for_another_size_are_refused():

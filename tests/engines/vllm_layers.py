@@ -35,7 +35,8 @@ def one_rank(tmp_path_factory):
         distributed.init_distributed_environment(1, 0, store, 0, backend)
         distributed.initialize_model_parallel()
     yield
-    distributed.cleanup_dist_env_and_memory()
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
 
 
 @pytest.fixture
@@ -112,6 +113,7 @@ def captured(layer, config, x, logits):
         graph.replay()
         return result
 
+    replay.inputs = x, logits  # The graph has only their addresses.
     return replay
 
 

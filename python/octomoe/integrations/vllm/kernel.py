@@ -26,10 +26,12 @@ class _Kernel(mk.FusedMoEExpertsModular):
     _supports_parallel_config = staticmethod(lambda _: True)
 
     def _shapes(self, rows: int, top_k: int, out: tuple[int, ...]) -> _Shapes:
-        """The first workspace may be `out`'s memory. On the CPU we keep one of our own."""
+        """The first workspace is `out`'s memory. On the CPU we keep one of our own."""
         experts = self.experts()
-        size = experts.workspace_bytes(rows, top_k) if experts.down.data.is_cuda else 0
-        return (0,), (-(-size // self.moe_config.in_dtype.itemsize),), out
+        if not experts.down.data.is_cuda:
+            return (0,), (0,), out
+        size = experts.workspace_bytes(rows, top_k)
+        return (rows, out[-1]), (-(-size // self.moe_config.in_dtype.itemsize),), out
 
 
 class TokenKernel(_Kernel):

@@ -189,8 +189,8 @@ class _Online(Method):
 def in_place_of(own: Any, scheme: Scheme, gating: Gating) -> Method:
     """`own` is the method that vLLM would use."""
     if isinstance(own, OnlineMoEMethodBase):
-        own.__class__ = type(type(own).__name__, (_Online, type(own)), {})
-        ours: Method = own
+        ours: Method = object.__new__(type(type(own).__name__, (_Online, type(own)), {}))
+        vars(ours).update(vars(own))
     else:
         ours = OctomoeMethod(own.moe)
         ours.weight_dtype = getattr(own, "weight_dtype", "")  # gpt-oss's loader reads it.

@@ -136,6 +136,7 @@ _SCHEMES: dict[str, Scheme | Callable[[Any], Scheme]] = {
     "ModelOptMxFp8FusedMoE": _MXFP8,
     "Mxfp4MoEMethod": _MXFP4,
     "GptOssMxfp4MoEMethod": _MXFP4,
+    "PackedMxfp4MoEMethod": _PACKED_MXFP4,
     "CompressedTensorsW8A8Fp8MoEMethod": functools.partial(_compressed_w8a8, "fp8"),
     "CompressedTensorsW8A8Int8MoEMethod": functools.partial(_compressed_w8a8, "int8"),
     "CompressedTensorsW8A8Mxfp8MoEMethod": _MXFP8,
