@@ -20,8 +20,11 @@ _GRANITE_LAYERS = 2
 
 
 def _model(family, **changes):
+    """Its embeddings are large enough to keep tokens apart, so that all experts get some."""
     torch.manual_seed(0)
-    return make_model(family, vocab_size=VOCABULARY, **changes).bfloat16()
+    model = make_model(family, vocab_size=VOCABULARY, **changes)
+    model.get_input_embeddings().weight.normal_()
+    return model.bfloat16()
 
 
 def _save(model, folder, kind, list_of_plain):
@@ -47,13 +50,15 @@ def qwen3_fp8(folder):
 
 
 def gpt_oss_mxfp4(folder):
-    save_as_mxfp4(_model("gpt_oss", num_attention_heads=8), folder)
+    """With few experts, since its router's bias leaves some of them with few tokens."""
+    save_as_mxfp4(_model("gpt_oss", num_attention_heads=8, num_local_experts=4), folder)
 
 
 def deepseek_int4(folder):
     """With a shared expert, groups of experts and a routed scale."""
     model = _model("deepseek_v3", kv_lora_rank=512, num_attention_heads=16, num_key_value_heads=16)
     _save(model, folder, "compressed int4", "ignore")
+    edit_config(folder, topk_method="noaux_tc", scoring_func="sigmoid")
 
 
 def granite(folder):
