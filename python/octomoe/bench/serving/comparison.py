@@ -30,6 +30,9 @@ ENVIRONMENT = {
     "OCTOMOE_VLLM": "0",
 }
 
+#: Each run has empty ones of its own, so that neither starts faster for coming second.
+_CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "DG_JIT_CACHE_DIR")
+
 _LAYERS = "num_hidden_layers"
 _LOG_LINES = 30
 
@@ -89,7 +92,6 @@ def compare(
     machine: dict[str, str | int],
     report: Callable[[str], None],
 ) -> Comparison:
-    """octomoe goes first, so that it is the one to compile any kernels that the two runs share."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_model(files, layers, folder)
@@ -102,9 +104,12 @@ def compare(
 def _run(folder: Path, backend: str, batches: Sequence[int]) -> Figures:
     result = folder / "figures.json"
     worker = [sys.executable, "-m", f"{__package__}.vllm", str(folder), backend, str(result)]
+    caches = {name: str(folder / backend / name) for name in _CACHES}
+    # It would spend minutes compiling dense kernels for batch sizes that never come.
+    warm_up = {"VLLM_DEEP_GEMM_WARMUP": "skip"}
     run = subprocess.run(
         [*worker, *map(str, batches)],
-        env=os.environ | ENVIRONMENT,
+        env=os.environ | ENVIRONMENT | caches | warm_up,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
