@@ -4,6 +4,8 @@
 // spread thinly: a block takes 16 tokens and 8 experts, the sides of one mma, and its warps share
 // out the columns. Fragments come straight from global memory, 16 bytes to a lane. That permutes
 // the columns, but in the same way for both operands. The warps' sums are added in a fixed order.
+#include <algorithm>
+
 #include "cuda/cache.cuh"
 #include "cuda/dependency.cuh"
 #include "cuda/kernels.h"
@@ -21,9 +23,10 @@ constexpr int kWordCols = 8;  ///< In 16 bytes.
 constexpr int kLoads = 8;     ///< That a lane has in flight for each row.
 constexpr int kWarpWords = 4 * kLoads;
 
-/// Each block reads its operands for itself. With more multiply-adds than this, that takes longer
-/// than cuBLAS does.
-constexpr std::int64_t kMaxProducts = std::int64_t{1} << 25U;
+/// Each block reads its operands for itself. On an H100 that takes longer than cuBLAS does with
+/// more multiply-adds in all than this, or with more of x for one block.
+constexpr std::int64_t kMaxProducts = std::int64_t{1} << 26U;
+constexpr std::int64_t kMaxTileValues = std::int64_t{1} << 16U;
 
 /// The lane's first word of a row. A row past the end repeats the last, and its sums are dropped.
 __device__ __forceinline__ const uint4* first_word(const core::Array& array, int row, int rows) {
@@ -92,7 +95,8 @@ bool has_whole_words(const core::Array& array) {
 
 bool try_project(const Queue& queue, const core::Projection& job) {
   if (!has_whole_words(job.x) || !has_whole_words(job.weight) || job.hidden % kWordCols != 0 ||
-      std::int64_t{job.tokens} * job.experts * job.hidden > kMaxProducts) {
+      std::int64_t{job.tokens} * job.experts * job.hidden > kMaxProducts ||
+      std::int64_t{std::min(job.tokens, kTileTokens)} * job.hidden > kMaxTileValues) {
     return false;
   }
   const int tiles =
