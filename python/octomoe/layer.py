@@ -1,7 +1,6 @@
 """A whole MoE block, as a module."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,11 @@ from octomoe.stages import FLOATS, LATENT_PLACES, Latent, Norms, linear
 Run = Callable[..., Tensor]
 
 _NO_NORMS = Norms()
+
+
+def _call(experts: Run, *inputs: Tensor, **options: object) -> Tensor:
+    """PyTorch 2.11 cannot trace `operator.call`."""
+    return experts(*inputs, **options)
 
 
 class Layer(HoldingModule):
@@ -160,9 +164,9 @@ class Layer(HoldingModule):
         """`x` is `[..., hidden]`. Only a layer with `token_experts` needs `input_ids`, `[...]`."""
         logits = self._logits(x)
         if isinstance(self.experts, Experts) and self._routes_plainly() and not self._has_stages():
-            add = self._shared(x, operator.call)
+            add = self._shared(x, _call)
             return moe(x, logits, self.router, self.experts, weight_on=self.weight_on, add=add)
-        return self._result(x, *self._route(logits, input_ids), operator.call)
+        return self._result(x, *self._route(logits, input_ids), _call)
 
     def route(self, x: Tensor, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The ids and weights that `forward` uses."""

@@ -71,6 +71,7 @@ _OWN = {
     "qwen4_exp": {"hidden_act": "silu", "layer_types": ["linear_attention"] * LAYERS},
 }
 _OWN_OUTSIDE = {
+    "diffusion_gemma": {"vision_config": {}},
     "dots3_note": _all({"adapter_out_dim": HIDDEN}, "vision_config audio_config"),
     "muse_spark": _all({"out_hidden_size": HIDDEN}, "vision_config audio_config"),
 }

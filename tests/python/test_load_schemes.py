@@ -1,5 +1,6 @@
 """Files that each format's own library wrote, and checkpoints that mix schemes."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -86,7 +87,8 @@ def test_the_values_are_those_of_the_exporters_reader(name, device):
     assert [weight.format for weight in weights_of(layer.experts).values()] == FORMATS[name].split()
     x = torch.randn(5, 64).bfloat16()
     expected = om.reference(layer.experts, x, *layer.route(x))
-    assert error_of(layer.to(device)(x.to(device)), expected) < 0.01
+    experts, x = dataclasses.replace(layer.to(device).experts, precision="a16"), x.to(device)
+    assert error_of(experts(x, *layer.route(x)), expected) < 0.01
 
 
 def test_nvfp4_is_refused_by_name():

@@ -260,12 +260,13 @@ class _Part:
         return reader.read(held, allocate, first_expert=held.start, num_experts=total)
 
     def _refuse_unread(self) -> None:
-        block = self._block
+        block, config = self._block, self._config
         self._unneeded.update(
             matrix.name.format(expert)
             for matrix in block.routed()
             if not matrix.stacked
-            for expert in range(self._config.experts)
+            # transformers 5.17 saves a gate and an up, which it never reads, for zero experts too.
+            for expert in range(config.experts + config.zero_experts)
             if expert not in self._held
         )
 

@@ -39,9 +39,10 @@ class ExpertsReader:
         module = f"{block.name}'s shared expert" if shared else block.name
         self._origin = Origin.of(module, router, self._part, size)
         files, experts = storage.files, block.config.experts
+        counts = ([experts], [experts + block.config.zero_experts])  # The zero ones go unread.
         for matrix in self._matrices:
             stack = matrix.stacked and files.first_of(matrix.name, f"{matrix.name}_blocks")
-            if stack and (shape := list(files.shape(stack)))[:1] != [experts]:
+            if stack and (shape := list(files.shape(stack)))[:1] not in counts:
                 raise ValueError(
                     f"{files.name}, {stack}: it has shape {shape}, but the configuration has "
                     f"{experts} experts."
