@@ -22,7 +22,8 @@ _HOST = "127.0.0.1"
 _OPTIONS = (
     f"--host {_HOST} --skip-tokenizer-init --skip-server-warmup --max-total-tokens 4096 "
     "--mem-fraction-static 0.3 --attention-backend triton --sampling-backend pytorch "
-    "--max-running-requests 4 --cuda-graph-bs-decode 4 --cuda-graph-bs-prefill 128"
+    "--max-running-requests 4 --cuda-graph-bs-decode 4 --cuda-graph-bs-prefill 128 "
+    "--disable-radix-cache"
 )
 _PROMPT_LENGTHS, _NEW_TOKENS = (5, 24, 70), 32
 
