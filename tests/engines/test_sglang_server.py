@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import secrets
 import socket
 import sys
 import time
@@ -34,7 +35,9 @@ def serving(folder, log):
     with socket.create_server((_HOST, 0)) as unused:
         port = unused.getsockname()[1]
     command = [sys.executable, "-m", "sglang.launch_server", *_OPTIONS.split()]
-    command += ["--model-path", folder, "--port", str(port)]
+    key = secrets.token_hex()  # A reload needs one.
+    command += ["--model-path", folder, "--port", str(port), "--admin-api-key", key]
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
     environment = os.environ | {
         "OCTOMOE_SGLANG": "1",
         "SGLANG_HOST_IP": _HOST,
@@ -46,18 +49,22 @@ def serving(folder, log):
 
     def post(path, **body):
         with contextlib.closing(http.client.HTTPConnection(_HOST, port, timeout=600)) as connection:
-            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            connection.request("POST", path, json.dumps(body), headers)
             response = connection.getresponse()
             assert response.status == 200, response.read()
             return json.load(response)
+
+    def is_listening():
+        sockets = server.net_connections("tcp")
+        return any(each.status == "LISTEN" and each.laddr.port == port for each in sockets)
 
     with log.open("w") as file:
         server = psutil.Popen(command, env=environment, stdout=file, stderr=file)
     try:
         deadline = time.monotonic() + 1800
-        while "Uvicorn running on" not in (text := log.read_text()):
-            assert server.poll() is None, text
-            assert time.monotonic() < deadline, text
+        while not is_listening():
+            assert server.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
         yield post
     finally:
