@@ -13,6 +13,7 @@ from vllm import distributed
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.router import cpu_router
 from vllm.plugins import load_general_plugins
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -45,6 +46,13 @@ def reduce_scatterv(self, tensor, dim=0, sizes=None):
     return total.split(sizes)[self.rank_in_group].to(tensor.dtype)
 
 
+def weigh_hashed(logits, ids, *_):
+    """Only vLLM's CPU build has this operator. vLLM has looked the ids up by then."""
+    assert len(ids) == len(logits)
+    weights = torch.nn.functional.softplus(logits).sqrt().gather(1, ids.long())
+    return weights / weights.sum(1, keepdim=True), ids
+
+
 def check(config, rank, kind, hashed):
     """A hashed layer, as DeepSeek-V4 has, finds its experts from the token's id."""
     torch.manual_seed(0)
@@ -57,9 +65,7 @@ def check(config, rank, kind, hashed):
 
     ids, weights = om.Router(2)(logits)
     if hashed:
-        ids = table[words]
-        weights = torch.nn.functional.softplus(logits).sqrt().gather(1, ids.long())
-        weights /= weights.sum(1, keepdim=True)
+        weights, ids = weigh_hashed(logits, table[words])
     expected, context = om.reference(experts, x, ids, weights), {}
     if config.parallel_config.data_parallel_size > 1:
         x, logits, words, expected = (t.split(TOKENS)[rank] for t in (x, logits, words, expected))
@@ -72,6 +78,7 @@ def main(mode, rank, store):
     os.environ["RANK"] = str(rank)
     load_general_plugins()
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
+    cpu_router.hash_topk_cpu = weigh_hashed
     config = VllmConfig()
     config.parallel_config = parallel = ParallelConfig(
         distributed_executor_backend="external_launcher", is_moe_model=True, **MODES[mode]
