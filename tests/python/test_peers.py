@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 
-from octomoe.bench import peers
+from octomoe.bench import machine, peers
+from octomoe.bench.data import random_experts
 from octomoe.bench.floor import Floor
-from octomoe.bench.measure import LayerBench
+from octomoe.bench.measure import LayerBench, random_copies
 from octomoe.bench.peers.contender import whole_layer
 from octomoe.bench.shapes import Shape
 
@@ -54,3 +55,15 @@ def test_a_peer_that_fails_is_left_out_with_its_reason(monkeypatch):
     with pytest.warns(UserWarning, match="fussy is left out of half, 2 tokens: .*no such tile"):
         cell = LayerBench(SHAPE, device, precision="auto").measure(2, Floor(device))
     assert cell.peers == []
+
+
+def test_a_large_layer_has_fewer_copies_and_a_larger_one_is_refused(monkeypatch):
+    size, device = SHAPE.local_experts * SHAPE.expert_bytes, torch.device("cpu")
+    monkeypatch.setattr(machine, "free_bytes", lambda _: 3 * size)
+    assert len(random_copies(SHAPE, device, "auto")) == 2
+    assert LayerBench(SHAPE, device, precision="auto").measure(2, Floor(device)).ours.error < 0.01
+    monkeypatch.setattr(machine, "free_bytes", lambda _: size)
+    with pytest.warns(UserWarning, match="pytorch is left out of half: MemoryError"):
+        assert not peers.contenders(["pytorch"], [random_experts(SHAPE, device)], SHAPE)
+    with pytest.raises(ValueError, match=r"half has .* GB of weights, but must fit in 75%"):
+        random_copies(SHAPE, device, "auto")

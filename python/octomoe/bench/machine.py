@@ -21,6 +21,14 @@ def gpu_obstacle(index: int) -> str | None:
     return None
 
 
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    words = Path("/proc/meminfo").read_text(encoding="utf-8").split()
+    return 1024 * int(words[words.index("MemAvailable:") + 1])
+
+
 def select_device(name: str) -> torch.device:
     """Makes `name` the current device. `"auto"` is the first GPU if it can be used, or the CPU."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)

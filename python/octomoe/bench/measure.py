@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 import octomoe as om
-from octomoe.bench import data, floor, peers
+from octomoe.bench import data, floor, machine, peers
 from octomoe.bench.peers.contender import Contender, left_out_on_error
 from octomoe.bench.results import Cell, Timing
 from octomoe.bench.shapes import Shape
@@ -15,6 +15,9 @@ from octomoe.bench.timing import microseconds_per_call
 
 #: Calls rotate through this many copies of the weights, so that none finds its own in a cache.
 COPIES = 4
+
+#: The share of the free memory that they may take. The rest is for inputs and the floor's probe.
+_MOST_MEMORY = 0.75
 
 #: The reference is slow, so errors are taken over this many tokens.
 CHECKED_TOKENS = 4
@@ -27,9 +30,18 @@ def calls_per_replay(tokens: int, device: torch.device) -> int:
 
 
 def random_copies(shape: Shape, device: torch.device, precision: str) -> list[om.Experts]:
+    """Fewer than `COPIES` of a layer that is a large part of the memory, and so fits no cache."""
+    size, free = shape.local_experts * shape.expert_bytes, machine.free_bytes(device)
+    if size > _MOST_MEMORY * free:
+        raise ValueError(
+            f"{shape.name} has {size / 1e9:,.1f} GB of weights, but must fit in {_MOST_MEMORY:.0%} "
+            f"of the {free / 1e9:,.1f} GB that are free on {device}. Time one rank's part of it, "
+            "with --experts, --local-experts, --top-k, --hidden and --intermediate."
+        )
     torch.manual_seed(0)
     first = data.random_experts(shape, device, precision)
-    return [first, *(data.copy_experts(first, device) for _ in range(COPIES - 1))]
+    count = min(COPIES, int(_MOST_MEMORY * free / size))
+    return [first, *(data.copy_experts(first, device) for _ in range(count - 1))]
 
 
 def random_batches(
@@ -81,7 +93,7 @@ class LayerBench:
         router = om.Router(shape.top_k)
 
         def ours(call: int, batch: data.Inputs, from_logits: bool) -> torch.Tensor:
-            layer = self._copies[call % COPIES]
+            layer = self._copies[call % len(self._copies)]
             if from_logits:
                 return om.moe(batch.x, batch.logits, router, layer)
             return layer(*batch[:3])

@@ -1,5 +1,6 @@
 """The same layer in PyTorch's own operators. Each keeps weights in the form that suits it best."""
 
+import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 import octomoe as om
 from octomoe._nests import map_tensors
+from octomoe.bench import machine
 from octomoe.bench.data import stacked_weights
 from octomoe.bench.peers.contender import Contender, Layer, whole_layer
 from octomoe.bench.shapes import Shape
@@ -23,6 +25,8 @@ def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
 def _bf16(weight: om.Weight) -> torch.Tensor:
     if weight.format == "bf16":
         return weight.data
+    if (size := 2 * math.prod(weight.shape)) > machine.free_bytes(weight.data.device) / 2:
+        raise MemoryError(f"its {size / 1e9:,.1f} GB of BF16 weights would not leave enough memory")
     values = weight.data.new_empty(weight.shape, dtype=torch.bfloat16)
     for expert, target in enumerate(values):
         target.copy_(map_tensors(weight, itemgetter(slice(expert, expert + 1))).dequantize()[0])
