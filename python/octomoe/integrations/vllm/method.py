@@ -190,7 +190,7 @@ def in_place_of(own: Any, scheme: Scheme, gating: Gating) -> Method:
     """`own` is the method that vLLM would use."""
     if isinstance(own, OnlineMoEMethodBase):
         ours: Method = object.__new__(type(type(own).__name__, (_Online, type(own)), {}))
-        vars(ours).update(vars(own))
+        ours.__dict__.update(vars(own))
     else:
         ours = OctomoeMethod(own.moe)
         ours.weight_dtype = getattr(own, "weight_dtype", "")  # gpt-oss's loader reads it.
