@@ -17,6 +17,8 @@ from octomoe.weight import Weight
 
 NAME = "octomoe"
 
+_OPTIONS = Options(None, 1.0, "output", True, None, None).spec("experts", torch.empty(0))
+
 
 def register() -> None:
     """Makes `experts_implementation="octomoe"` work. The weights stay the modules' own."""
@@ -135,8 +137,7 @@ def _forward(
     ]
     inputs = [hidden_states, top_k_index, top_k_weights]
     out = torch.empty_like(hidden_states, memory_format=torch.contiguous_format)
-    options = Options(None, 1.0, "output", True, None, None).spec("experts", hidden_states)
     run: Callable[..., None] = torch.ops.octomoe.run if compiling else _ops.run
     with torch.no_grad():
-        run(module._octomoe.description, tensors, *_ops.NO_ROUTER, inputs, *options, out, None)
+        run(module._octomoe.description, tensors, *_ops.NO_ROUTER, inputs, *_OPTIONS, out, None)
     return forbid_backward(out, (*inputs, *tensors))
