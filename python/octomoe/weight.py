@@ -8,8 +8,8 @@ from octomoe import _arguments as arguments
 from octomoe import _native
 
 FORMATS = ("bf16", "fp16", "fp32", "fp8", "int8", "uint8", "int4", "mxfp4")
-_FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_STORAGE = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+FLOAT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+CODE_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 FOUR_BIT = ("int4", "mxfp4")
 _MXFP4_BLOCK = (1, 32)
 _DEFAULT_BLOCK = (128, 128)
@@ -124,12 +124,12 @@ def quantize(
             f"quantize: tensor has shape {list(tensor.shape)}, but must be [experts, rows, cols], "
             f"with no size 0{' and an even cols' if packed == 2 else ''}."
         )
-    if format in _FLOATS:
+    if format in FLOAT_DTYPES:
         if block not in (_DEFAULT_BLOCK, None) or scale_dtype or zero_points:
             raise ValueError(
                 f"quantize: block, scale_dtype or zero_points was given, but {format} has no scale."
             )
-        return Weight(_as_floats(tensor, _FLOATS[format]))
+        return Weight(_as_floats(tensor, FLOAT_DTYPES[format]))
     if format == "mxfp4":
         block = _MXFP4_BLOCK if block in (_DEFAULT_BLOCK, None) else block
         scale_dtype = scale_dtype or torch.uint8
@@ -142,7 +142,9 @@ def quantize(
             raise ValueError(f"quantize: block is {block}, but each size must be 1 or more.")
         grid = [experts, -(-rows // block[0]), -(-cols // block[1])]
     weight = Weight(
-        tensor.new_empty((experts, rows, cols // packed), dtype=_STORAGE.get(format, torch.uint8)),
+        tensor.new_empty(
+            (experts, rows, cols // packed), dtype=CODE_DTYPES.get(format, torch.uint8)
+        ),
         tensor.new_empty(grid, dtype=scale_dtype or torch.float32),
         block=block,
         zero=tensor.new_empty(grid, dtype=torch.uint8) if zero_points else None,
@@ -154,7 +156,7 @@ def quantize(
 
 
 def _as_floats(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if tensor.dtype not in _FLOATS.values():
+    if tensor.dtype not in FLOAT_DTYPES.values():
         raise TypeError(
             f"quantize: tensor has dtype {tensor.dtype}, but must be bfloat16, float16 or float32."
         )

@@ -9,9 +9,8 @@ from torch import Tensor
 from octomoe._packing import unpacked
 from octomoe.checkpoint.schemes.grid import USUAL_ZERO
 from octomoe.checkpoint.schemes.parts import E8M0
-from octomoe.weight import Weight
+from octomoe.weight import FLOAT_DTYPES, Weight
 
-_FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _INTEGERS = {"int4", "int8", "uint8"}
 
 
@@ -58,7 +57,7 @@ def share_codes(layouts: set[Layout]) -> bool:
 def exact_floats(weight: Weight) -> set[str]:
     """The float formats that hold all its values."""
     values = weight.dequantize()
-    narrow = (name for name in ("bf16", "fp16") if values.to(_FLOATS[name]).eq(values).all())
+    narrow = (name for name in ("bf16", "fp16") if values.to(FLOAT_DTYPES[name]).eq(values).all())
     return {"fp32", *narrow}
 
 
@@ -69,8 +68,8 @@ def common_layout(layouts: set[Layout], rows: int, cols: int, floats: set[str]) 
     formats = {layout.format for layout in layouts}
     format = formats.pop() if len(formats) == 1 else "uint8"
     if not share_codes(layouts):
-        format = next(name for name in _FLOATS if name in floats)
-    if format in _FLOATS:
+        format = next(name for name in FLOAT_DTYPES if name in floats)
+    if format in FLOAT_DTYPES:
         return Layout(format, None, (0, 0), None, None, False, bias)
 
     dtypes = {layout.scale_dtype for layout in layouts}
@@ -117,7 +116,7 @@ def widened(weight: Weight, layout: Layout) -> Weight:
         )
         bias = bias.to(layout.bias_dtype)
     if layout.scale_shape is None:
-        return Weight(weight.dequantize().to(_FLOATS[layout.format]), bias=bias)
+        return Weight(weight.dequantize().to(FLOAT_DTYPES[layout.format]), bias=bias)
 
     def regridded(grid: Tensor) -> Tensor:
         assert layout.scale_shape is not None

@@ -1,4 +1,4 @@
-"""What the serving engines' plugins share: their switch, their log, and their kept objects."""
+"""What the serving engines' plugins share: their switch, log, kept objects and shards."""
 
 import contextlib
 import logging
@@ -57,6 +57,11 @@ class Kept(Generic[T]):
         if self._made is None or self._made[0] != addresses:
             self._made = addresses, make()
         return self._made[1]
+
+
+def shard_blocks(rank: int, shard: int, block: int) -> range:
+    """The scale blocks that a rank's shard of an axis touches. Neighbours may share one."""
+    return range(rank * shard // block, -(-(rank + 1) * shard // block))
 
 
 def is_on(variable: str) -> bool:

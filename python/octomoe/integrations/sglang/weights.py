@@ -14,7 +14,7 @@ from torch import Tensor
 
 from octomoe import _packing
 from octomoe.compat._description import Matrices
-from octomoe.integrations._plugins import leave_if
+from octomoe.integrations._plugins import leave_if, shard_blocks
 from octomoe.integrations.sglang.schemes import Scheme
 from octomoe.weight import quantize
 
@@ -89,9 +89,7 @@ def _add(layer: Any, name: str, value: Tensor, loader: Loader) -> None:
 
 
 def _own_blocks(layer: Any, size: int) -> range:
-    """Those along the intermediate axis that this rank touches. Neighbours may share one."""
-    shard, rank = layer.intermediate_size_per_partition, layer.moe_tp_rank
-    return range(rank * shard // size, -(-(rank + 1) * shard // size))
+    return shard_blocks(layer.moe_tp_rank, layer.intermediate_size_per_partition, size)
 
 
 def _block_sizes(layer: Any, scheme: Scheme) -> tuple[int, int]:

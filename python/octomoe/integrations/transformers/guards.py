@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from octomoe.integrations.transformers import registry
 from octomoe.integrations.transformers.modules import Replacement
+from octomoe.weight import FLOAT_DTYPES
 
-_FLOATS = ("bf16", "fp16", "fp32")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -45,7 +45,7 @@ def _original_state(model: nn.Module, given: dict[str, Tensor] | None) -> dict[s
             continue
         names = [name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)]
         tensors = {name: state.pop(key) for name in names if (key := f"{path}.{name}") in state}
-        if module.format not in _FLOATS:
+        if module.format not in FLOAT_DTYPES:
             why = f"has {module.format} experts"
         elif 0 < len(tensors) < len(names) or any(tensor.is_meta for tensor in tensors.values()):
             why = "has experts that are offloaded or missing from state_dict"

@@ -21,12 +21,12 @@ from octomoe.integrations.transformers.modules import (
     Replacement,
     llama4_gating,
 )
-from octomoe.weight import FORMATS, Weight, quantize
+from octomoe.weight import FLOAT_DTYPES, FORMATS, Weight, quantize
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _LLAMA4, _SHUFFLED = "Llama4TextMoe", "Mxfp4GptOssExperts"
-_FLOATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_FLOAT_FORMATS = {dtype: format for format, dtype in FLOAT_DTYPES.items()}
 
 
 def patch(
@@ -78,7 +78,7 @@ def _has_experts(module: Any) -> bool:
     if type(module).__name__ == _LLAMA4:
         return hasattr(module.experts, "gate_up_proj") or hasattr(module.experts, "base_layer")
     is_ours = isinstance(module, Replacement)
-    return is_ours or type(module).__name__ == _SHUFFLED or registry.reaches(module)
+    return is_ours or _is_shuffled(module) or registry.reaches(module)
 
 
 def _must_be_replaced(module: nn.Module, is_plain: bool) -> bool:
@@ -92,10 +92,10 @@ def _holder(module: Any) -> Any:
 def _format_of(module: Any) -> str:
     if isinstance(module, Replacement):
         return str(module.format)
-    if type(module).__name__ == _SHUFFLED:
+    if _is_shuffled(module):
         return "mxfp4"
     dtype = _holder(module).down_proj.dtype
-    return _FLOATS.get(dtype, "fp8" if dtype.is_floating_point else "mxfp4")
+    return _FLOAT_FORMATS.get(dtype, "fp8" if dtype.is_floating_point else "mxfp4")
 
 
 def _count(module: Any) -> int:
@@ -135,14 +135,14 @@ def _check(
         load(model.name_or_path, _layer(name), experts=range(1))  # type: ignore[arg-type]
     else:
         llama4_gating(holder)
-    if format is not None and _format_of(module) in _FLOATS.values():
+    if format is not None and _format_of(module) in FLOAT_DTYPES:
         down = module.experts_down_data if isinstance(module, Replacement) else holder.down_proj
         for cols in down.shape[1:]:
             _converted(Weight(torch.zeros(1, 1, cols, device="cpu")), format)
 
 
 def _check_format(present: list[str], format: str | None) -> None:
-    if format is not None and not {*present} & {format, *_FLOATS.values()}:
+    if format is not None and not {*present} & {format, *FLOAT_DTYPES}:
         raise ValueError(
             f"patch: format is {format!r}, but the experts are already {present[0]}, and are never "
             "rounded twice. Leave it out, or patch the unquantised model."

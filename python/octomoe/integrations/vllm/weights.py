@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from octomoe.compat._description import Matrices
+from octomoe.integrations._plugins import shard_blocks
 from octomoe.integrations.vllm.schemes import Scheme, Stored
-
-_STORAGE = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-_FOUR_BIT = ("int4", "mxfp4")
+from octomoe.weight import CODE_DTYPES, FOUR_BIT
 
 #: From a checkpoint's tensor, its name and its shard ("w1", "w2" or "w3") to what is loaded.
 _Step = Callable[[Tensor, str, str], Tensor]
@@ -29,7 +28,7 @@ def create(
     moe = layer.moe_config
     hidden, intermediate = moe.hidden_dim, moe.intermediate_size_per_partition
     halves = 2 if moe.is_act_and_mul else 1
-    codes_in_byte = 2 if scheme.format in _FOUR_BIT else 1
+    codes_in_byte = 2 if scheme.format in FOUR_BIT else 1
 
     def add(name: str, shape: tuple[int, ...], stored: torch.dtype, **more: Any) -> None:
         # Zeros, because vLLM may have padded the sizes, and loads only what the checkpoint has.
@@ -43,7 +42,7 @@ def create(
         return {"weight_loader": _loader(layer, steps)} if steps else {}
 
     for name, rows, cols in (("w13", halves * intermediate, hidden), ("w2", hidden, intermediate)):
-        stored = dtype if scheme.format is None else _STORAGE.get(scheme.format, torch.uint8)
+        stored = dtype if scheme.format is None else CODE_DTYPES.get(scheme.format, torch.uint8)
         shape = (rows, cols // codes_in_byte)
         add(f"{name}_{scheme.data.name}", shape, stored, **loading(scheme.data))
         if moe.has_bias or scheme.may_have_bias:
@@ -91,9 +90,7 @@ def _grid(moe: Any, scheme: Scheme, name: str, rows: int) -> tuple[int, ...]:
 
 
 def _own_blocks(moe: Any, size: int) -> range:
-    """Those along the intermediate axis that this rank touches. Neighbours may share one."""
-    shard = moe.intermediate_size_per_partition
-    return range(moe.tp_rank * shard // size, -(-(moe.tp_rank + 1) * shard // size))
+    return shard_blocks(moe.tp_rank, moe.intermediate_size_per_partition, size)
 
 
 def _own_scales(moe: Any, block: tuple[int, int], scales: Tensor, name: str, shard: str) -> Tensor:
