@@ -67,6 +67,7 @@ Weight to_weight(nb::handle spec, const char* call, const char* owner = "") {
   if (const auto format = fields.value<std::optional<int>>())
     weight.format = static_cast<Format>(*format);
   weight.offset = fields.value<Extent>();
+  weight.global_scale = fields.optional_tensor("global_scale");
   return weight;
 }
 
@@ -96,7 +97,9 @@ Experts to_experts(nb::handle spec) {
                                               .alpha = fields.per_expert("activation.alpha"),
                                               .beta = fields.per_expert("activation.beta"),
                                               .limit = fields.per_expert("activation.limit"),
-                                              .clamp = fields.choice<Clamp>()},
+                                              .clamp = fields.choice<Clamp>(),
+                                              .gate_cap = fields.value<std::optional<float>>(),
+                                              .up_cap = fields.value<std::optional<float>>()},
                                .precision = fields.choice<Precision>(),
                                .first_expert = fields.value<std::int64_t>(),
                                .num_experts = fields.value<std::optional<std::int64_t>>(),

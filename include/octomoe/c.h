@@ -82,7 +82,8 @@ enum {
   OCTOMOE_FORMAT_INT8,
   OCTOMOE_FORMAT_UINT8,
   OCTOMOE_FORMAT_INT4,
-  OCTOMOE_FORMAT_MXFP4
+  OCTOMOE_FORMAT_MXFP4,
+  OCTOMOE_FORMAT_NVFP4
 };
 
 typedef struct {
@@ -94,9 +95,10 @@ typedef struct {
   int32_t format;
   int64_t block[2]; /* Zeros for none. */
   int64_t offset[2];
+  const octomoe_tensor* global_scale;
 } octomoe_weight;
 #define OCTOMOE_DEFAULT_WEIGHT \
-  {sizeof(octomoe_weight), NULL, NULL, NULL, NULL, OCTOMOE_FORMAT_INFERRED, {0, 0}, {0, 0}}
+  {sizeof(octomoe_weight), NULL, NULL, NULL, NULL, OCTOMOE_FORMAT_INFERRED, {0, 0}, {0, 0}, NULL}
 
 OCTOMOE_API octomoe_status octomoe_quantize(const octomoe_tensor* values,
                                             const octomoe_weight* into,
@@ -111,9 +113,14 @@ enum {
   OCTOMOE_LAYOUT_INTERLEAVED,
   OCTOMOE_LAYOUT_UNGATED
 };
-enum { OCTOMOE_SILU, OCTOMOE_GELU, OCTOMOE_GELU_TANH, OCTOMOE_RELU2 };
+enum { OCTOMOE_SILU, OCTOMOE_GELU, OCTOMOE_GELU_TANH, OCTOMOE_RELU2, OCTOMOE_SITU };
 enum { OCTOMOE_CLAMP_INPUT, OCTOMOE_CLAMP_OUTPUT };
-enum { OCTOMOE_PRECISION_AUTO, OCTOMOE_PRECISION_A16, OCTOMOE_PRECISION_A8 };
+enum {
+  OCTOMOE_PRECISION_AUTO,
+  OCTOMOE_PRECISION_A16,
+  OCTOMOE_PRECISION_A8,
+  OCTOMOE_PRECISION_FAST
+};
 
 /* An [experts] tensor, or without one, `value` for all. */
 typedef struct {
@@ -135,6 +142,8 @@ typedef struct {
   int64_t num_experts; /* 0 if unknown. */
   const octomoe_tensor* expert_map;
   int64_t max_sms; /* 0 for all. */
+  float gate_cap;  /* 0 for none. */
+  float up_cap;    /* 0 for none. */
 } octomoe_experts_options;
 #define OCTOMOE_DEFAULT_EXPERTS_OPTIONS \
   {sizeof(octomoe_experts_options),     \
@@ -149,6 +158,8 @@ typedef struct {
    0,                                   \
    0,                                   \
    NULL,                                \
+   0,                                   \
+   0,                                   \
    0}
 
 typedef struct octomoe_experts octomoe_experts;

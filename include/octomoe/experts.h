@@ -25,9 +25,10 @@ struct Layer;
 }
 
 enum class Layout : std::uint8_t { gate_up, up_gate, interleaved, ungated };
-enum class Precision : std::uint8_t { automatic, a16, a8 };
+/// `automatic` and `fast` pick the faster of a16 and a8, but only `fast` does for four-bit weights.
+enum class Precision : std::uint8_t { automatic, a16, a8, fast };
 enum class WeightOn : std::uint8_t { output, input, gate_up };
-enum class ActivationKind : std::uint8_t { silu, gelu, gelu_tanh, relu2 };
+enum class ActivationKind : std::uint8_t { silu, gelu, gelu_tanh, relu2, situ };
 enum class Clamp : std::uint8_t { input, output };
 
 /// One number for all experts, or an [experts] tensor.
@@ -35,12 +36,16 @@ using PerExpert = std::variant<float, Tensor>;
 
 /// Gated, the result is f(g) * (u + beta). With `limit`, u is clamped to +-limit, and g
 /// (Clamp::input) or f(g) (Clamp::output) from above.
+///
+/// With cap(x, c) = c * tanh(x / c), situ is cap(g, gate_cap) * sigmoid(g).
 struct Activation {
   ActivationKind kind = ActivationKind::silu;
   PerExpert alpha = 1.0F;  ///< silu is g * sigmoid(alpha * g).
   PerExpert beta = 0.0F;
   std::optional<PerExpert> limit{};
   Clamp clamp = Clamp::input;
+  std::optional<float> gate_cap{};  ///< situ needs it. relu2 then squares cap(g, gate_cap).
+  std::optional<float> up_cap{};    ///< For situ: u becomes cap(u, up_cap), after any clamp.
 };
 
 struct ExpertsOptions {
@@ -69,7 +74,7 @@ struct CallOptions {
 /// What a call will run.
 struct Plan {
   std::string kernel;
-  Precision precision = Precision::a16;  ///< Never Precision::automatic.
+  Precision precision = Precision::a16;  ///< a16 or a8.
   std::size_t workspace_bytes = 0;
   std::int64_t chunk_tokens = 0;  ///< Longer batches run in chunks of this many tokens.
   std::string reason;             ///< Why the planner chose this kernel.

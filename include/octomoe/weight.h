@@ -11,12 +11,13 @@
 namespace octomoe {
 
 /// The four-bit formats are uint8 [experts, rows, cols / 2], with the even column low.
-enum class Format : std::uint8_t { bf16, fp16, fp32, fp8, int8, uint8, int4, mxfp4 };
+enum class Format : std::uint8_t { bf16, fp16, fp32, fp8, int8, uint8, int4, mxfp4, nvfp4 };
 
 /// A size or a position, as (rows, columns).
 using Extent = std::array<std::int64_t, 2>;
 
-/// A value is `(code - zero) * scale`. The tensors are read at each call, never copied.
+/// A value is `(code - zero) * scale * global_scale`. The tensors are read at each call, never
+/// copied.
 struct Weight {
   Tensor data;  ///< [experts, rows, cols], with unit stride along cols.
   /// Without `block`: [experts], [experts, 2] (one for each half of a stacked gate_up) or
@@ -29,6 +30,8 @@ struct Weight {
   std::optional<Tensor> bias{};    ///< [experts, rows].
   std::optional<Format> format{};  ///< Inferred from `data` when absent.
   Extent offset{};                 ///< Where a shard starts inside its first scale block.
+  /// For nvfp4 alone, which needs it: FP32 [experts], or [experts, 2] for a stacked gate_up.
+  std::optional<Tensor> global_scale{};
 };
 
 /// Checks `weight` on its own, reading no values, and returns its format.
@@ -36,10 +39,12 @@ OCTOMOE_API Format check(const Weight& weight);
 
 /// Fills `into.data`, `into.scale` and any `into.zero` from `values` ([experts, rows, cols]; BF16,
 /// FP16 or FP32). Each scale is the least of its type that brings its whole block within the codes.
+/// For nvfp4 it is the nearest instead, and `into.global_scale` is read: set it to each expert's
+/// largest magnitude over 2688.
 OCTOMOE_API void quantize(const Tensor& values, const Weight& into, const Context& context = {});
 
 /// Writes the values of `weight` to `out` ([experts, rows, cols], FP32, contiguous).
-/// An [experts, 2] scale is read as the first and second half of the rows.
+/// An [experts, 2] scale or global_scale is read as the first and second half of the rows.
 OCTOMOE_API void dequantize(const Weight& weight, const Tensor& out, const Context& context = {});
 
 }  // namespace octomoe

@@ -17,7 +17,7 @@ from octomoe.router import Router
 from octomoe.weight import Weight, check_stacked_halves
 
 LAYOUTS = ("gate_up", "up_gate", "interleaved", "ungated")
-PRECISIONS = ("auto", "a16", "a8")
+PRECISIONS = ("auto", "a16", "a8", "fast")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Experts:
             even rows) or `"ungated"` (`[experts, intermediate, hidden]`).
         activation: An `Activation`, or its kind.
         precision: `"a16"` never quantises activations, `"a8"` does so before both GEMMs, and
-            `"auto"` picks the faster.
+            `"fast"` picks the faster. So does `"auto"`, but for four-bit weights it is `"a16"`.
         first_expert: The global id of the first expert held.
         num_experts: The experts over all ranks; a planning hint.
         expert_map: Global id to local, -1 if absent; in place of `first_expert`.

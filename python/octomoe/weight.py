@@ -7,11 +7,12 @@ import torch
 from octomoe import _arguments as arguments
 from octomoe import _native
 
-FORMATS = ("bf16", "fp16", "fp32", "fp8", "int8", "uint8", "int4", "mxfp4")
+FORMATS = ("bf16", "fp16", "fp32", "fp8", "int8", "uint8", "int4", "mxfp4", "nvfp4")
 FLOAT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CODE_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-FOUR_BIT = ("int4", "mxfp4")
-_MXFP4_BLOCK = (1, 32)
+FOUR_BIT = ("int4", "mxfp4", "nvfp4")
+#: The block and the scales' dtype of the formats that fix them.
+FIXED_SCALES = {"mxfp4": ((1, 32), torch.uint8), "nvfp4": ((1, 16), torch.float8_e4m3fn)}
 _DEFAULT_BLOCK = (128, 128)
 
 
@@ -24,15 +25,18 @@ class Weight:
             `uint8 [experts, rows, cols / 2]`, with the even column low.
         scale: FP32, BF16, FP16 or E8M0, with any strides. Without `block`, `[experts]` (per
             tensor), `[experts, 2]` (gate and up) or `[experts, rows]` (per channel). With it,
-            `[experts, row blocks, column blocks]`. Float formats have none.
+            `[experts, row blocks, column blocks]`. Float formats have none. `"mxfp4"` has E8M0
+            for blocks of (1, 32), and `"nvfp4"` has `float8_e4m3fn` for (1, 16).
         block: The rows and columns that share a scale.
         zero: For `"uint8"` and `"int4"`, whose defaults are 128 and 8: `uint8`, one for each scale,
             or for `"int4"` also `[experts, rows / 2, column blocks]`, with the even row low.
         bias: `[experts, rows]`.
-        format: One of `FORMATS`. All but `"int4"` and `"mxfp4"` are inferred from `data`.
+        format: One of `FORMATS`. All but the four-bit ones are inferred from `data`.
         offset: Where a tensor-parallel shard starts inside its first scale block.
         blocked_whole: Says that stacked gate and up rows were cut into blocks as one matrix, so
             that a block may hold rows of both. `quantize` sets it.
+        global_scale: For `"nvfp4"` alone, which needs it: an FP32 factor on the values, `[experts]`
+            or `[experts, 2]` (gate and up, in the order of their rows).
     """
 
     data: torch.Tensor
@@ -44,6 +48,7 @@ class Weight:
     format: str | None = None
     offset: tuple[int, int] = (0, 0)
     blocked_whole: bool = False
+    global_scale: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         arguments.flag("Weight", "blocked_whole", self.blocked_whole)
@@ -51,8 +56,8 @@ class Weight:
             object.__setattr__(self, "block", arguments.extent("Weight", "block", self.block))
         object.__setattr__(self, "offset", arguments.extent("Weight", "offset", self.offset))
         object.__setattr__(self, "format", FORMATS[_native.check_weight(self._spec())])
-        if self.format == "mxfp4":
-            object.__setattr__(self, "block", _MXFP4_BLOCK)
+        if self.format in FIXED_SCALES:
+            object.__setattr__(self, "block", FIXED_SCALES[self.format][0])
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -66,7 +71,16 @@ class Weight:
             if self.format is None
             else arguments.choice("Weight", "format", self.format, FORMATS)
         )
-        return (self.data, self.scale, self.block, self.zero, self.bias, code, self.offset)
+        return (
+            self.data,
+            self.scale,
+            self.block,
+            self.zero,
+            self.bias,
+            code,
+            self.offset,
+            self.global_scale,
+        )
 
     def dequantize(self) -> torch.Tensor:
         """The FP32 values. An `[experts, 2]` scale is read as the two halves of the rows."""
@@ -104,12 +118,14 @@ def quantize(
 ) -> Weight:
     """Quantises `tensor` (`[experts, rows, cols]`; BF16, FP16 or FP32) on its own device.
 
-    Each scale is the least that brings its whole block within the codes.
+    Each scale is the least that brings its whole block within the codes. For `"nvfp4"` it is the
+    nearest instead, under a global scale that is each expert's largest magnitude over 2688.
 
     Args:
         format: A float format is a plain copy in that type, and takes none of the other options.
-        block: `None` gives a scale for each row. `"mxfp4"` has its own, (1, 32).
-        scale_dtype: FP32 by default, or BF16, FP16 or E8M0. `"mxfp4"` has E8M0, as `uint8`.
+        block: `None` gives a scale for each row. `"mxfp4"` and `"nvfp4"` have their own.
+        scale_dtype: FP32 by default, or BF16, FP16 or E8M0. `"mxfp4"` has E8M0, as `uint8`,
+            and `"nvfp4"` has `float8_e4m3fn`.
         zero_points: For `"uint8"` and `"int4"`: the codes span each block's own least and
             greatest values, rather than be centred on zero.
     """
@@ -124,15 +140,21 @@ def quantize(
             f"quantize: tensor has shape {list(tensor.shape)}, but must be [experts, rows, cols], "
             f"with no size 0{' and an even cols' if packed == 2 else ''}."
         )
+    if tensor.dtype not in FLOAT_DTYPES.values():
+        raise TypeError(
+            f"quantize: tensor has dtype {str(tensor.dtype).removeprefix('torch.')}, but must be "
+            "bfloat16, float16 or float32."
+        )
     if format in FLOAT_DTYPES:
         if block not in (_DEFAULT_BLOCK, None) or scale_dtype or zero_points:
             raise ValueError(
                 f"quantize: block, scale_dtype or zero_points was given, but {format} has no scale."
             )
-        return Weight(_as_floats(tensor, FLOAT_DTYPES[format]))
-    if format == "mxfp4":
-        block = _MXFP4_BLOCK if block in (_DEFAULT_BLOCK, None) else block
-        scale_dtype = scale_dtype or torch.uint8
+        dtype = FLOAT_DTYPES[format]
+        return Weight(tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format))
+    if format in FIXED_SCALES:
+        block = FIXED_SCALES[format][0] if block in (_DEFAULT_BLOCK, None) else block
+        scale_dtype = scale_dtype or FIXED_SCALES[format][1]
 
     experts, rows, cols = tensor.shape
     grid = [experts, rows]
@@ -150,14 +172,17 @@ def quantize(
         zero=tensor.new_empty(grid, dtype=torch.uint8) if zero_points else None,
         format=format,
         blocked_whole=block is not None,
+        global_scale=_global_scale(tensor) if format == "nvfp4" else None,
     )
     _native.quantize(tensor, weight._spec())
     return weight
 
 
-def _as_floats(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if tensor.dtype not in FLOAT_DTYPES.values():
-        raise TypeError(
-            f"quantize: tensor has dtype {tensor.dtype}, but must be bfloat16, float16 or float32."
-        )
-    return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+def _global_scale(tensor: torch.Tensor) -> torch.Tensor:
+    """What maps each expert's largest magnitude to the largest code, 6, and block scale, 448."""
+    # A value that is not finite spoils only its own block. One expert at a time is copied.
+    finite = (values.nan_to_num(0, 0, 0) for values in tensor.detach())
+    largest = torch.stack([values.abs_().amax() for values in finite]).float()
+    # A GPU would multiply by a scalar's reciprocal, and so differ from the CPU. The floor keeps
+    # the least block scale, 2 ** -9, a normal number.
+    return (largest / torch.full_like(largest, 6 * 448)).clamp(min=2.0**-117)

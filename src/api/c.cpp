@@ -2,6 +2,8 @@
 #include "octomoe/c.h"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
 #include <string>
 
 #include "core/checks/argument.h"
@@ -59,37 +61,41 @@ class Arguments {
   }
 
   Weight weight(const char* name, const octomoe_weight* pointer) const {
-    const octomoe_weight& given = sized(name, pointer);
+    const octomoe_weight given = sized(name, pointer, offsetof(octomoe_weight, global_scale));
     const auto of = [&](const char* field) { return std::string(name) + field; };
     Weight weight{.data = tensor(of(".data").c_str(), given.data),
                   .scale = optional(of(".scale").c_str(), given.scale),
                   .zero = optional(of(".zero").c_str(), given.zero),
                   .bias = optional(of(".bias").c_str(), given.bias),
-                  .offset = {given.offset[0], given.offset[1]}};
+                  .offset = {given.offset[0], given.offset[1]},
+                  .global_scale = optional(of(".global_scale").c_str(), given.global_scale)};
     if (given.block[0] != 0 || given.block[1] != 0) weight.block = {given.block[0], given.block[1]};
     if (given.format != OCTOMOE_FORMAT_INFERRED) {
-      weight.format = choice(of(".format").c_str(), given.format, Format::mxfp4);
+      weight.format = choice(of(".format").c_str(), given.format, Format::nvfp4);
     }
     return weight;
   }
 
   [[nodiscard]] ExpertsOptions options(const octomoe_experts_options* pointer) const {
     if (pointer == nullptr) return {};
-    const octomoe_experts_options& given = sized("options", pointer);
+    const octomoe_experts_options given =
+        sized("options", pointer, offsetof(octomoe_experts_options, gate_cap));
     const auto per_expert = [&](const char* name, const octomoe_per_expert& number) {
       return number.each != nullptr ? PerExpert(tensor(name, number.each))
                                     : PerExpert(number.value);
     };
-    const auto unless_zero = [](std::int64_t value) {
+    const auto unless_zero = [](auto value) {
       return value != 0 ? std::optional(value) : std::nullopt;
     };
     return {.layout = choice("layout", given.layout, Layout::ungated),
-            .activation = {.kind = choice("activation", given.activation, ActivationKind::relu2),
+            .activation = {.kind = choice("activation", given.activation, ActivationKind::situ),
                            .alpha = per_expert("alpha", given.alpha),
                            .beta = per_expert("beta", given.beta),
                            .limit = per_expert("limit", given.limit),
-                           .clamp = choice("clamp", given.clamp, Clamp::output)},
-            .precision = choice("precision", given.precision, Precision::a8),
+                           .clamp = choice("clamp", given.clamp, Clamp::output),
+                           .gate_cap = unless_zero(given.gate_cap),
+                           .up_cap = unless_zero(given.up_cap)},
+            .precision = choice("precision", given.precision, Precision::fast),
             .first_expert = given.first_expert,
             .num_experts = unless_zero(given.num_experts),
             .expert_map = optional("expert_map", given.expert_map),
@@ -99,7 +105,7 @@ class Arguments {
 
   [[nodiscard]] CallOptions options(const octomoe_call_options* pointer) const {
     if (pointer == nullptr) return {};
-    const octomoe_call_options& given = sized("options", pointer);
+    const octomoe_call_options given = sized("options", pointer);
     return {.x_scale = optional("x_scale", given.x_scale),
             .scale = given.scale,
             .weight_on = choice("weight_on", given.weight_on, WeightOn::gate_up),
@@ -111,7 +117,7 @@ class Arguments {
 
   [[nodiscard]] RouterOptions options(const octomoe_router_options* pointer) const {
     if (pointer == nullptr) return {};
-    const octomoe_router_options& given = sized("options", pointer);
+    const octomoe_router_options given = sized("options", pointer);
     return {.score = choice("score", given.score, Score::none),
             .renormalize = given.renormalize != 0,
             .bias = optional("bias", given.bias),
@@ -127,16 +133,18 @@ class Arguments {
     return static_cast<Enum>(core::in_range(call_, name, value, 0, static_cast<int>(last)));
   }
 
-  /// Each struct has had one size so far. One that grows must go on taking its earlier sizes.
+  /// A copy. A struct that has grown may still have its `earlier` size: the rest is then zeros.
   template <class T>
-  const T& sized(const char* name, const T* pointer) const {
-    const T& given = required(name, pointer);
-    if (given.size != sizeof(T)) {
+  T sized(const char* name, const T* pointer, std::size_t earlier = sizeof(T)) const {
+    const std::size_t size = required(name, pointer).size;
+    if (size != sizeof(T) && size != earlier) {
       core::refuse(
-          call_, name, ".size is ", given.size, ", but must be ", sizeof(T),
+          call_, name, ".size is ", size, ", but must be ", sizeof(T),
           ". Start from its OCTOMOE_DEFAULT_ macro, in a header no newer than the library.");
     }
-    return given;
+    T whole{};
+    std::memcpy(&whole, pointer, size);
+    return whole;
   }
 
   const char* call_;

@@ -80,13 +80,16 @@ OCTOMOE_INLINE float load_float(const void* data, DType dtype, std::int64_t inde
 /// load_float for scales, in two steps, so that a GPU thread need not wait for its load at once.
 OCTOMOE_INLINE std::uint32_t load_scale_bits(const void* data, DType dtype, std::int64_t index) {
   if (dtype == DType::fp32) return static_cast<const std::uint32_t*>(data)[index];
-  if (dtype == DType::e8m0) return static_cast<const std::uint8_t*>(data)[index];
+  if (dtype == DType::e8m0 || dtype == DType::fp8) {
+    return static_cast<const std::uint8_t*>(data)[index];
+  }
   return static_cast<const std::uint16_t*>(data)[index];
 }
 
 OCTOMOE_INLINE float scale_from_bits(std::uint32_t bits, DType dtype) {
   if (dtype == DType::fp32) return bit_cast<float>(bits);
   if (dtype == DType::e8m0) return e8m0_to_float(static_cast<std::uint8_t>(bits));
+  if (dtype == DType::fp8) return fp8_to_float(static_cast<std::uint8_t>(bits));
   const auto half = static_cast<std::uint16_t>(bits);
   return dtype == DType::bf16 ? bf16_to_float(half) : fp16_to_float(half);
 }

@@ -84,7 +84,11 @@ struct Matrix {
   Format format = Format::fp8;
   Scales scales;
   Zeros zeros;
-  Array bias;  ///< [experts, rows], or absent.
+  Array bias;          ///< [experts, rows], or absent.
+  Array global_scale;  ///< [experts], FP32, or absent. It multiplies the sums, before the bias.
+  /// While gate and up are still one matrix, each may have a column of `global_scale`. Rows from
+  /// this one on take the second. No matrix of a Layer has such rows.
+  int second_half = kWholeAxis;
 
   [[nodiscard]] OCTOMOE_INLINE const std::uint8_t* row(int expert, int index) const {
     return data + expert * expert_stride_bytes + index * row_stride_bytes;
@@ -136,7 +140,13 @@ struct Matrix {
     });
   }
   [[nodiscard]] OCTOMOE_INLINE float value(int expert, int index, int col) const {
-    return code(expert, index, col) * scales.at(expert, index, col);
+    return code(expert, index, col) * scales.at(expert, index, col) *
+           global_scale_at(expert, index);
+  }
+  [[nodiscard]] OCTOMOE_INLINE float global_scale_at(int expert, int index = 0) const {
+    if (!global_scale) return 1;
+    const int half = index >= second_half ? 1 : 0;
+    return static_cast<const float*>(global_scale.data)[global_scale.index(expert, half)];
   }
   [[nodiscard]] OCTOMOE_INLINE float bias_at(int expert, int index) const {
     return bias ? bias.at(expert, index) : 0.0F;
@@ -181,7 +191,7 @@ struct Layer {
   }
   /// Whether x of this type is quantised before the first GEMM.
   [[nodiscard]] bool rounds(DType x) const {
-    return precision == Precision::a8 && x != facts_of(down.format).storage;
+    return precision == Precision::a8 && x != facts_of(activation_format(down.format)).storage;
   }
   [[nodiscard]] bool has_only(Format format) const {
     return gate.format == format && up.format == format && down.format == format;

@@ -42,6 +42,7 @@ struct Quantization {
   Array values;  ///< The first expert's [rows, cols].
   std::int64_t values_expert_stride = 0;
   Matrix into;  ///< Its codes, scales and any zero points are written. It has no offset.
+                ///< Any global scale is read.
   int experts = 0;
 
   [[nodiscard]] OCTOMOE_INLINE int row_blocks() const {
@@ -109,12 +110,20 @@ struct Quantization {
     return scale_from_bits(bits, dtype) < least ? bits + 1 : bits;
   }
 
+  /// The bits of the nearest E4M3 scale under a global one, as NVFP4's other writers choose it.
+  template <class F>
+  OCTOMOE_INLINE static std::uint32_t relative_scale_bits(Reach reach, float global) {
+    const float largest = fmaxf(reach.below, reach.above);
+    if (largest == 0) return 0;
+    return float_to_fp8(largest == INFINITY ? NAN : largest / (F::kLargest * global));
+  }
+
   OCTOMOE_INLINE void store_scale(const Block& block, std::uint32_t bits, float zero) const {
     const std::int64_t index = into.scales.index(block.expert, block.rows.begin, block.cols.begin);
     void* data = const_cast<void*>(into.scales.data);
     if (into.scales.dtype == DType::fp32) {
       static_cast<float*>(data)[index] = bit_cast<float>(bits);
-    } else if (into.scales.dtype == DType::e8m0) {
+    } else if (size_bytes(into.scales.dtype) == 1) {
       static_cast<std::uint8_t*>(data)[index] = bits;
     } else {
       static_cast<std::uint16_t*>(data)[index] = bits;
@@ -129,8 +138,13 @@ struct Quantization {
     const bool centred = into.zeros.data == nullptr;
     const float exact = centred ? fmaxf(reach.below, reach.above) * (1 / F::kLargest)
                                 : (reach.below + reach.above) * (1 / (2 * F::kLargest + 1));
-    const std::uint32_t bits = scale_bits(fmaxf(exact, kLeastScale));
-    const float scale = scale_from_bits(bits, into.scales.dtype);
+    const float global = into.global_scale_at(block.expert, block.rows.begin);
+    const std::uint32_t bits = into.global_scale ? relative_scale_bits<F>(reach, global)
+                                                 : scale_bits(fmaxf(exact, kLeastScale));
+    // A block whose scale has rounded to zero gets codes of zero.
+    const float scale = bits == 0 && into.global_scale
+                            ? INFINITY
+                            : scale_from_bits(bits, into.scales.dtype) * global;
     const float zero = centred ? F::kZero : static_cast<float>(F::encode(reach.below / scale, 0));
     if (share.row == 0 && share.col == 0) store_scale(block, bits, zero);
     constexpr int kPacked = 8 / F::kBits;

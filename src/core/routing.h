@@ -62,8 +62,9 @@ OCTOMOE_INLINE float raw_score(Score score, float logit, float largest) {
     case Score::softmax: return expf(logit - largest);
     case Score::sigmoid: return 1.0F / (1.0F + expf(-logit));
     case Score::sqrt_softplus: return sqrtf(fmaxf(logit, 0.0F) + log1pf(expf(-fabsf(logit))));
-    default: return logit;
+    case Score::none: return logit;
   }
+  __builtin_unreachable();
 }
 
 /// The rank of what may not be chosen: an expert that is taken, or in a dropped group.

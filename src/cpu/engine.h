@@ -105,7 +105,7 @@ struct Engine {
   /// Turns the sums of a tile of gate and up into those columns of `h`.
   void (*activate)(const core::Layer& layer, const Tile& tile, const float* sums,
                    const core::SlotFactors* factors, const Inputs& h);
-  /// Adds the bias to the sums of a tile of down, and weights them. They are then added to
+  /// Gives the sums of a tile of down their global scale, bias and weights. They are then added to
   /// `totals`, one for each input, or stay where they are if that is null.
   void (*weigh)(const Tile& tile, float* sums, int count, const core::SlotFactors* factors,
                 float* const* totals);

@@ -31,7 +31,8 @@ std::vector<Vector> multiply(const core::Matrix& matrix, int expert,
           double{matrix.code(expert, row, col)} * matrix.scales.at(expert, row, col);
       for (std::size_t i = 0; i < inputs.size(); ++i) sums[i] += weight * inputs[i][col];
     }
-    for (std::size_t i = 0; i < inputs.size(); ++i) outputs[i][row] = sums[i];
+    for (std::size_t i = 0; i < inputs.size(); ++i)
+      outputs[i][row] = sums[i] * matrix.global_scale_at(expert);
   }
   return outputs;
 }

@@ -13,8 +13,8 @@ namespace octomoe {
 namespace {
 
 // Programs have these compiled in.
-static_assert(sizeof(octomoe_tensor) == 152 && sizeof(octomoe_weight) == 80 &&
-              sizeof(octomoe_experts_options) == 112 && sizeof(octomoe_call_options) == 56 &&
+static_assert(sizeof(octomoe_tensor) == 152 && sizeof(octomoe_weight) == 88 &&
+              sizeof(octomoe_experts_options) == 120 && sizeof(octomoe_call_options) == 56 &&
               sizeof(octomoe_router_options) == 48 && sizeof(octomoe_plan) == 336);
 static_assert(OCTOMOE_INT64 == static_cast<int>(DType::int64) &&
               OCTOMOE_FORMAT_MXFP4 == static_cast<int>(Format::mxfp4));
@@ -178,7 +178,7 @@ TEST_F(CInterface, BadArgumentsGetAStatusAndAMessage) {
   options.layout = 256;
   expect(OCTOMOE_VALUE_ERROR, "Experts: layout is 256, but must be from 0 to 3.");
   options.size = 0;
-  expect(OCTOMOE_VALUE_ERROR, "Experts: options.size is 0, but must be 112.");
+  expect(OCTOMOE_VALUE_ERROR, "Experts: options.size is 0, but must be 120.");
   scale.c.rank = 9;
   expect(OCTOMOE_VALUE_ERROR, "Experts: gate_up.scale.rank is 9, but must be from 0 to 8.");
   weight.data = nullptr;

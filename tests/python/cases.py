@@ -8,9 +8,10 @@ import torch
 
 import model
 import octomoe as om
-from model import FP8
+from model import FOUR_BIT, FP8
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+A8_FORMATS = ("fp8", "int8", "int4", "mxfp4")
 
 
 def random_codes(format, shape, device):
@@ -18,7 +19,7 @@ def random_codes(format, shape, device):
     if format == "fp8":
         return (16 * torch.randn(shape, device=device)).to(FP8), 16
     codes = torch.randint(0, 256, shape, dtype=torch.uint8, device=device)
-    deviation = {"int4": 4.6, "mxfp4": 2.9}.get(format, 74)
+    deviation = {"int4": 4.6, "mxfp4": 2.9, "nvfp4": 2.9}.get(format, 74)
     return codes.view(torch.int8) if format == "int8" else codes, deviation
 
 
@@ -46,13 +47,16 @@ def random_weight(
     """Values of about unit variance over a row. Neighbouring scales differ widely, and some are
     negative, so that a kernel that takes the wrong one is far off."""
     bias = torch.randn(experts, rows, device=device).bfloat16() / 2 if bias else None
-    elements = cols // 2 if format in ("int4", "mxfp4") else cols
+    elements = cols // 2 if format in FOUR_BIT else cols
     padded = (experts, rows, elements + row_padding)
     if format in FLOATS:
         data = (torch.randn(padded, device=device) / cols**0.5).to(FLOATS[format])
         return om.Weight(data[..., :cols], bias=bias)
     if format == "mxfp4":
         scales, scale_dtype = (1, 32), torch.uint8
+    halves = [2] if scales == "halves" else []
+    if format == "nvfp4":
+        scales, scale_dtype = (1, 16), FP8
     data, deviation = random_codes(format, padded, device)
     block = scales if isinstance(scales, tuple) else None
     if block:
@@ -63,6 +67,10 @@ def random_weight(
     else:
         grid = {"tensor": [], "halves": [2], "channel": [rows, 1]}[scales]
     scale = 2 ** (2 * torch.rand(experts, *grid, device=device) - 1) / (deviation * cols**0.5)
+    global_scale = None
+    if format == "nvfp4":
+        global_scale = 2 ** (2 * torch.rand(experts, *halves, device=device) - 1)
+        global_scale, scale = global_scale * scale.mean() / 50, 50 * scale / scale.mean()
     if scale_dtype in (torch.uint8, torch.float8_e8m0fnu):
         scale = (scale.log2().round() + 127).to(torch.uint8).view(scale_dtype)
     else:
@@ -71,7 +79,9 @@ def random_weight(
         scale = scale.permute(2, 1, 0).contiguous().permute(2, 1, 0)
     zeros = random_zeros(format, zero, scale.shape, device) if zero else None
     options = {"block": block, "zero": zeros, "bias": bias, "format": format, "offset": offset}
-    return om.Weight(data[..., :elements], scale, blocked_whole=True, **options)
+    return om.Weight(
+        data[..., :elements], scale, blocked_whole=True, global_scale=global_scale, **options
+    )
 
 
 @dataclass
@@ -127,8 +137,8 @@ def make_case(
     **weight_options,
 ):
     device, format = backend.device, weight_options.get("format", "fp8")
-    if backend.precision == "a8" and format not in ("fp8", "int8"):
-        pytest.skip("a8 is for FP8 and INT8 weights")
+    if backend.precision == "a8" and format not in A8_FORMATS:
+        pytest.skip(f"a8 takes no {format} weights")
 
     def weight(rows, cols, offset, **overrides):
         return random_weight(

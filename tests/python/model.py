@@ -6,6 +6,7 @@ from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+FOUR_BIT = ("int4", "mxfp4", "nvfp4")
 
 
 def scale_values(scale):
@@ -20,21 +21,26 @@ def nibbles(packed, axis):
 
 def weight_values(weight, expert, interleaved=False):
     codes = weight.data[expert]
-    codes = (nibbles(codes, 1) if weight.format in ("int4", "mxfp4") else codes).double()
+    codes = (nibbles(codes, 1) if weight.format in FOUR_BIT else codes).double()
     if weight.scale is None:
         return codes
-    if weight.format == "mxfp4":
+    if weight.format in ("mxfp4", "nvfp4"):
         codes = codes.new_tensor(E2M1 + [-value for value in E2M1])[codes.long()]
     row, col = (torch.arange(size, device=codes.device) for size in codes.shape)
     scale = scale_values(weight.scale[expert])
 
-    def spread(grid):
-        if weight.block:
-            rows = grid[(row + weight.offset[0]) // weight.block[0]]
-            return rows[:, (col + weight.offset[1]) // weight.block[1]]
+    def by_row(grid):
         grid = grid.flatten()
         return grid[row % len(grid) if interleaved else row * len(grid) // len(row)][:, None]
 
+    def spread(grid):
+        if not weight.block:
+            return by_row(grid)
+        rows = grid[(row + weight.offset[0]) // weight.block[0]]
+        return rows[:, (col + weight.offset[1]) // weight.block[1]]
+
+    if weight.global_scale is not None:
+        return codes * spread(scale) * by_row(weight.global_scale[expert])
     if weight.zero is None:
         return (codes - {"uint8": 128, "int4": 8}.get(weight.format, 0)) * spread(scale)
     zero = weight.zero[expert]
@@ -65,18 +71,23 @@ def activate(activation, expert, gate, up):
         for value in (activation.alpha, activation.beta, activation.limit)
     )
     limit = torch.inf if limit is None else limit
+
+    def cap(values, size):
+        return values if size is None else size * torch.tanh(values / size)
+
     function = {
         "silu": lambda g: g * torch.sigmoid(alpha * g),
         "gelu": functional.gelu,
         "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh"),
-        "relu2": lambda g: g.relu() ** 2,
+        "relu2": lambda g: cap(g, activation.gate_cap).relu() ** 2,
+        "situ": lambda g: cap(g, activation.gate_cap) * torch.sigmoid(g),
     }[activation.kind]
     h = (
         function(gate.clamp(max=limit))
         if activation.clamp == "input"
         else function(gate).clamp(max=limit)
     )
-    return h if up is None else h * (up.clamp(-limit, limit) + beta)
+    return h if up is None else h * (cap(up.clamp(-limit, limit), activation.up_cap) + beta)
 
 
 def local_ids(experts, ids):
@@ -110,10 +121,12 @@ def layer(
     """`in_bf16` rounds x, and each weight whose scale changes along its row, as the CPU's BF16
     kernels do. That decides some of the codes that a8 gives h."""
 
+    format = "int8" if experts.down.format == "int8" else "fp8"
+
     def rounded(values, lead=0):
         if not a8:
             return values.double()
-        codes, scales = quantize_rows(functional.pad(values, (lead, 0)), experts.down.format)
+        codes, scales = quantize_rows(functional.pad(values, (lead, 0)), format)
         return dequantize_rows(codes, scales)[:, lead:]
 
     def linear(weight, expert, rows, interleaved=False):
@@ -125,7 +138,7 @@ def layer(
 
     if x_scale is not None:
         x = dequantize_rows(x, x_scale)
-    if x_scale is None or experts.down.format != "fp8":
+    if x_scale is None or format != "fp8":
         x = rounded(x)
     x = x.bfloat16().double() if in_bf16 else x
     local = local_ids(experts, ids)

@@ -37,7 +37,7 @@ for _block in ((1, 128), (64, 256), (32, 32), (5, 7)):
     _described(f"block_{_block[0]}x{_block[1]}", scales=_block, hidden=512)
 for _hidden, _intermediate in ((96, 96), (2880, 176), (130, 67), (1040, 1168), (7168, 128)):
     _described(f"size_{_hidden}x{_intermediate}", hidden=_hidden, intermediate=_intermediate)
-for _format in ("bf16", "fp16", "fp32", "int8", "uint8", "int4", "mxfp4"):
+for _format in ("bf16", "fp16", "fp32", "int8", "uint8", "int4", "mxfp4", "nvfp4"):
     _described(_format, format=_format)
     _described(
         f"{_format}_ragged",
@@ -54,7 +54,7 @@ for _format in ("bf16", "fp16", "fp32", "int8", "uint8", "int4", "mxfp4"):
         format=_format,
         pair=True,
         intermediate=192,
-        shard_offset=0 if _format == "mxfp4" else 64,
+        shard_offset=0 if _format.endswith("fp4") else 64,
     )
 for _group in (32, 64, 128):
     _described(
@@ -81,6 +81,13 @@ for _layout in ("gate_up", "up_gate", "interleaved"):
             hidden=100,
             intermediate=70,
         )
+for _layout in ("gate_up", "up_gate", "interleaved"):
+    _described(
+        f"nvfp4_{_layout}_halves", format="nvfp4", scales="halves", layout=_layout, bias=True
+    )
+_described("nvfp4_ungated", format="nvfp4", layout="ungated", activation="relu2")
+for _intermediate in (384, 48, 16):  # Rows of 24, 3 and 1 scales.
+    _described(f"nvfp4_{_intermediate}", format="nvfp4", intermediate=_intermediate, hidden=1168)
 _described("narrow_with_terms", scales="channel", bias=True, hidden=1920, intermediate=128)
 _described("fp32_throughout", format="fp32", dtype=torch.float32, hidden=2050, bias=True)
 _described("x_fp16", dtype=torch.float16)
@@ -100,6 +107,14 @@ _described(
     activation=om.Activation("silu", alpha=1.702, beta=1, limit=1),
 )
 _described("clamped_output", activation=om.Activation("silu", limit=0.5, clamp="output"))
+SITU = om.Activation("situ", gate_cap=0.75, up_cap=1.5)  # Small enough to matter.
+for _format in ("fp8", "bf16", "mxfp4"):
+    _described(f"situ_{_format}", format=_format, activation=SITU)
+_described("situ_uncapped_up", activation=om.Activation("situ", gate_cap=0.75), bias=True)
+_described(
+    "situ_clamped", activation=om.Activation("situ", gate_cap=1, up_cap=0.5, limit=0.75, beta=1)
+)
+_described("capped_relu2", layout="ungated", activation=om.Activation("relu2", gate_cap=1.25))
 
 
 @variant

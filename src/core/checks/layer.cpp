@@ -19,6 +19,24 @@ void refuse_scale_per_half(const char* owner, const CheckedWeight& weight) {
            ", which only stacked gate and up rows may have; expected ", text({weight.experts}),
            " or ", text({weight.experts, weight.matrix.rows}), ".");
   }
+  if (weight.matrix.second_half != kWholeAxis) {
+    refuse(kCall, owner, "global_scale has shape ", text({weight.experts, 2}),
+           ", which only stacked gate and up rows may have; expected ", text({weight.experts}),
+           ".");
+  }
+}
+
+void check_a8(const char* owner, Format format, Format down) {
+  if (format == down && facts_of(format).takes_a8) return;
+  std::string takers;
+  for (std::size_t index = 0; index < kFormatNames.size(); ++index) {
+    if (!facts_of(static_cast<Format>(index)).takes_a8) continue;
+    takers += join(takers.empty() ? "\"" : ", \"", kFormatNames.at(index), "\"");
+  }
+  refuse(kCall, "precision is \"a8\", but ", owner, "format is \"", name_of(format),
+         "\" and down.format \"", name_of(down),
+         "\"; it needs all the weights to be the same one of ", takers,
+         R"(. precision="fast" takes any weights.)");
 }
 
 /// Checks one of the first GEMM's weights against `down`. It stacks `parts` projections.
@@ -36,13 +54,7 @@ Matrix check_against_down(const char* owner, const Weight& weight, const Layer& 
                     packed == 2 ? " / 2" : "", "] for down's [experts, hidden, intermediate].",
                     layer.hidden() % packed == 0 ? "" : " Four-bit codes need an even hidden.");
   }
-  const Format format = checked.matrix.format;
-  if (layer.precision == Precision::a8 &&
-      (format != layer.down.format || (format != Format::fp8 && format != Format::int8))) {
-    refuse(kCall, "precision is \"a8\", but ", owner, "format is \"", name_of(format),
-           "\" and down.format \"", name_of(layer.down.format),
-           R"("; it needs all the weights to be "fp8", or all "int8".)");
-  }
+  if (layer.precision == Precision::a8) check_a8(owner, checked.matrix.format, layer.down.format);
   if (parts == 1) refuse_scale_per_half(owner, checked);
   if (checked.scale_per_half && interleaved) checked.matrix.scales.block_rows = kWholeAxis;
   return checked.matrix;
@@ -60,6 +72,8 @@ Matrix take_half(const Matrix& both, int which, bool interleaved) {
     half.bias.data = both.bias.address(0, first);
     half.bias.col_stride *= step;
   }
+  if (both.global_scale) half.global_scale.data = both.global_scale.address(0, which);
+  half.second_half = kWholeAxis;
 
   // Moving the scales' base to the half's own first block keeps first_row inside a block.
   Scales& scales = half.scales;
@@ -87,6 +101,38 @@ Parameter check_parameter(const char* name, const PerExpert& given, const Layer&
     refuse(kCall, name, " is ", value, ", but must be ", is_limit ? "0 or more." : "finite.");
   }
   return {.values = {}, .value = value};
+}
+
+/// Infinite if there is none. `takers` says which activations have it, if this one does not.
+float check_cap(const char* name, std::optional<float> given, const char* takers) {
+  // Between these, neither the cap's reciprocal nor twice it leaves FP32's normal numbers.
+  constexpr float kLeast = 1e-30F;
+  constexpr float kMost = 1e30F;
+  if (!given) return INFINITY;
+  if (takers != nullptr) refuse(kCall, name, " was given, but only ", takers, " can have one.");
+  if (std::isnan(*given) || *given < kLeast || *given > kMost) {
+    refuse(kCall, name, " is ", *given, ", but must be from ", kLeast, " to ", kMost,
+           ", or be left out.");
+  }
+  return *given;
+}
+
+LayerActivation check_activation(const Activation& given, bool gated, const Layer& layer) {
+  const bool situ = given.kind == ActivationKind::situ;
+  if (situ && !given.gate_cap) {
+    refuse(kCall, R"(activation.gate_cap is missing, but "situ" needs one.)");
+  }
+  const bool caps_gate = situ || given.kind == ActivationKind::relu2;
+  return {.alpha = check_parameter("activation.alpha", given.alpha, layer),
+          .beta = check_parameter("activation.beta", given.beta, layer),
+          .limit = check_parameter("activation.limit", given.limit.value_or(INFINITY), layer, true),
+          .gate_cap = check_cap("activation.gate_cap", given.gate_cap,
+                                caps_gate ? nullptr : R"("situ" and "relu2")"),
+          .up_cap = check_cap("activation.up_cap", given.up_cap,
+                              situ && gated ? nullptr : R"(a gated "situ")"),
+          .kind = given.kind,
+          .clamp = given.clamp,
+          .gated = gated};
 }
 
 Subset check_subset(const ExpertsOptions& options, const CheckedWeight& down) {
@@ -124,15 +170,7 @@ Layer check_rest(const Weight& down, const ExpertsOptions& options) {
   layer.precision = options.precision;
   layer.batch_invariant = options.batch_invariant;
   if (options.max_sms) layer.max_sms = in_range(kCall, "max_sms", *options.max_sms, 1, kMaxId);
-
-  const Activation& activation = options.activation;
-  layer.activation = {.alpha = check_parameter("activation.alpha", activation.alpha, layer),
-                      .beta = check_parameter("activation.beta", activation.beta, layer),
-                      .limit = check_parameter("activation.limit",
-                                               activation.limit.value_or(INFINITY), layer, true),
-                      .kind = activation.kind,
-                      .clamp = activation.clamp,
-                      .gated = options.layout != Layout::ungated};
+  layer.activation = check_activation(options.activation, options.layout != Layout::ungated, layer);
   return layer;
 }
 

@@ -52,7 +52,7 @@ void describe_blocked(const Argument& scale, Extent block, Extent offset, Checke
     } else if (matrix.format == Format::uint8 &&
                scale.has_shape({weight.experts, row_blocks,
                                 ceil_div(offset[1] + std::int64_t{2} * matrix.cols, block[1])})) {
-      advice = R"( If each byte holds two codes, pass format="int4" or "mxfp4".)";
+      advice = R"( If each byte holds two codes, pass format="int4", "mxfp4" or "nvfp4".)";
     } else if (scale.has_shape({weight.experts, 2 * half_blocks, col_blocks})) {
       advice =
           " Each half of the rows looks blocked alone; pass gate_up as a pair (gate, up) of "
@@ -77,13 +77,13 @@ void describe_blocked(const Argument& scale, Extent block, Extent offset, Checke
 /// `block`, or the one that the format implies.
 std::optional<Extent> block_of(const char* call, const char* owner, const Weight& weight,
                                Format format) {
-  constexpr Extent kImplied = {1, Mxfp4::kBlockCols};
-  if (format != Format::mxfp4) return weight.block;
-  if (weight.block && weight.block != kImplied) {
-    refuse(call, owner, "block is ", text({(*weight.block)[0], (*weight.block)[1]}),
-           ", but for mxfp4 it must be [1, 32], or be left out.");
+  const Extent implied = {1, facts_of(format).block_cols};
+  if (implied[1] == 0) return weight.block;
+  if (weight.block && weight.block != implied) {
+    refuse(call, owner, "block is ", text({(*weight.block)[0], (*weight.block)[1]}), ", but for ",
+           name_of(format), " it must be [1, ", implied[1], "], or be left out.");
   }
-  return kImplied;
+  return implied;
 }
 
 void check_blocking(const char* call, const char* owner, const Weight& weight, Format format) {
@@ -152,8 +152,11 @@ void check_scales(const char* call, const char* owner, const Weight& weight,
            " weights need one: per tensor, channel or block.");
   }
 
+  const DTypes fixed = {facts.scale_type};
   const Argument scale(call, owner, "scale", *weight.scale,
-                       matrix.format == Format::mxfp4 ? kE8m0Types : kScaleTypes);
+                       facts.block_cols == 0             ? kScaleTypes
+                       : facts.scale_type == DType::e8m0 ? kE8m0Types
+                                                         : fixed);
   scale.on(checked.device, "data");
   matrix.scales.data = scale->data;
   matrix.scales.dtype = scale_type(scale->dtype);
@@ -167,6 +170,30 @@ void check_scales(const char* call, const char* owner, const Weight& weight,
     const Argument zero(call, owner, "zero", *weight.zero, {DType::uint8});
     matrix.zeros = check_zeros(zero.on(checked.device, "data"), *scale, matrix);
   }
+}
+
+void check_global_scale(const char* call, const char* owner, const Weight& weight,
+                        CheckedWeight& checked) {
+  Matrix& matrix = checked.matrix;
+  const char* format = name_of(matrix.format);
+  if (!facts_of(matrix.format).global_scale) {
+    if (!weight.global_scale) return;
+    refuse(call, owner, "global_scale was given, but ", format, " weights have none.");
+  }
+  if (!weight.global_scale) {
+    refuse(call, owner, "global_scale is missing, but ", format, " weights need one: FP32 ",
+           text({checked.experts}), ", which multiplies each expert's values.");
+  }
+  const Argument scale(call, owner, "global_scale", *weight.global_scale, {DType::fp32});
+  scale.on(checked.device, "data");
+  const bool has_halves = matrix.rows % 2 == 0;
+  const bool per_half = has_halves && scale.has_shape({checked.experts, 2});
+  if (!per_half && !scale.has_shape({checked.experts}) && !scale.has_shape({checked.experts, 1})) {
+    scale.fail_shape("must be ", text({checked.experts}), " (per expert)",
+                     has_halves ? " or " + text({checked.experts, 2}) + " (gate and up)." : ".");
+  }
+  matrix.global_scale = {scale->data, scale->stride[0], per_half ? scale->stride[1] : 0};
+  if (per_half) matrix.second_half = matrix.rows / 2;
 }
 
 }  // namespace
@@ -198,6 +225,7 @@ CheckedWeight check_weight(const char* call, const char* owner, const Weight& we
   matrix.row_stride_bytes = matrix.rows > 1 ? data->stride[1] * size_bytes(data->dtype) : 0;
   matrix.format = format;
   check_scales(call, owner, weight, checked);
+  check_global_scale(call, owner, weight, checked);
 
   if (weight.bias) {
     matrix.bias = Argument(call, owner, "bias", *weight.bias, kValueTypes)

@@ -15,6 +15,7 @@ struct FloatFormat {
   static constexpr int kBits = 8 * size_bytes(kType);
   static constexpr bool kScaled = false;
   static constexpr int kZero = 0;
+  static constexpr bool kTakesA8 = false;
 
   OCTOMOE_INLINE static float decode(const std::uint8_t* row, int col) {
     return load_float(row, kType, col);

@@ -53,6 +53,7 @@ struct Fp8 {
   static constexpr int kBits = 8;
   static constexpr bool kScaled = true;
   static constexpr int kZero = 0;
+  static constexpr bool kTakesA8 = true;
   static constexpr float kLargest = kFp8Max;
 
   OCTOMOE_INLINE static float decode(const std::uint8_t* row, int col) {

@@ -21,6 +21,7 @@ struct IntegerFormat {
   static constexpr int kBits = kWidth;
   static constexpr bool kScaled = true;
   static constexpr int kZero = kType == DType::int8 ? 0 : 1 << (kBits - 1);
+  static constexpr bool kTakesA8 = kName != Format::uint8;
   static constexpr float kLargest = (1 << (kBits - 1)) - 1;
 
   OCTOMOE_INLINE static float decode(const std::uint8_t* row, int col) {

@@ -1,37 +1,16 @@
-// MXFP4: E2M1 codes, two to a byte, with an E8M0 scale for each 32 columns of a row.
+// MXFP4: E2M1 codes, with an E8M0 scale for each 32 columns of a row.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-
-#include "core/formats/integers.h"
+#include "core/formats/e2m1.h"
 
 namespace octomoe::core {
 
-struct Mxfp4 {
+struct Mxfp4 : E2m1 {
   static constexpr Format kFormat = Format::mxfp4;
-  static constexpr DType kStorage = DType::uint8;
-  static constexpr int kBits = 4;
-  static constexpr bool kScaled = true;
-  static constexpr int kZero = 0;
-  static constexpr float kLargest = 6;
   static constexpr int kBlockCols = 32;
-
-  OCTOMOE_INLINE static float decode(const std::uint8_t* row, int col) {
-    const unsigned code = nibble_at(row, col);
-    // A digit for twice each magnitude, from the right.
-    const float magnitude = static_cast<float>(0xC8643210U >> (code % 8 * 4) & 15U) / 2;
-    return code < 8 ? magnitude : -magnitude;
-  }
-
-  /// Rounds to nearest even and saturates. The steps are 0.5 up to 2, 1 up to 4, and then 2.
-  OCTOMOE_INLINE static unsigned encode(float value, float /*zero*/) {
-    const float size = fabsf(value);
-    const float code = size < 2   ? rintf(2 * size)
-                       : size < 4 ? rintf(size) + 2
-                                  : rintf(size / 2) + 4;
-    return static_cast<unsigned>(fminf(code, 7)) | (value < 0 ? 8U : 0U);
-  }
+  static constexpr DType kScaleType = DType::e8m0;
+  static constexpr bool kGlobalScale = false;
+  static constexpr bool kTakesA8 = true;
 };
 
 }  // namespace octomoe::core

@@ -4,12 +4,19 @@
 //   kStorage, kBits       the tensor's type, and the bits of one code
 //   kScaled               whether it takes a scale
 //   kZero                 its default zero point; with 0 it takes none
+//   kTakesA8              whether activations may be rounded to 8 bits beside it
 //   decode(row, col)      a code's value, before its zero point and scale
 //
 // and, if it is scaled,
 //
 //   kLargest              the value that quantising maps a block's largest magnitude to
 //   encode(value, zero)   the nearest code
+//
+// and, if it fixes its own scales,
+//
+//   kBlockCols            the columns of a row that share one
+//   kScaleType            their type
+//   kGlobalScale          whether each expert's matrix has an FP32 one too
 #pragma once
 
 #include <array>
@@ -18,15 +25,19 @@
 #include "core/formats/fp8.h"
 #include "core/formats/integers.h"
 #include "core/formats/mxfp4.h"
+#include "core/formats/nvfp4.h"
 #include "octomoe/weight.h"
 
 namespace octomoe::core {
 
 /// Indexed by Format.
-inline constexpr std::array kFormatNames = {"bf16", "fp16",  "fp32", "fp8",
-                                            "int8", "uint8", "int4", "mxfp4"};
+inline constexpr std::array kFormatNames = {"bf16",  "fp16", "fp32",  "fp8",  "int8",
+                                            "uint8", "int4", "mxfp4", "nvfp4"};
 
 inline const char* name_of(Format format) { return kFormatNames.at(static_cast<int>(format)); }
+
+template <class F>
+concept FixesScales = requires { F::kBlockCols; };
 
 /// Returns visit(an object of the format's type).
 #ifdef __CUDACC__
@@ -38,12 +49,14 @@ OCTOMOE_INLINE auto visit_format(Format format, Visit visit) {
     case Format::bf16: return visit(Bf16{});
     case Format::fp16: return visit(Fp16{});
     case Format::fp32: return visit(Fp32{});
+    case Format::fp8: return visit(Fp8{});
     case Format::int8: return visit(Int8{});
     case Format::uint8: return visit(Uint8{});
     case Format::int4: return visit(Int4{});
     case Format::mxfp4: return visit(Mxfp4{});
-    default: return visit(Fp8{});
+    case Format::nvfp4: return visit(Nvfp4{});
   }
+  __builtin_unreachable();
 }
 
 /// The same facts as values.
@@ -52,13 +65,29 @@ struct FormatFacts {
   int bits;
   bool scaled;
   int zero;
+  bool takes_a8;
+  int block_cols = 0;  ///< 0 unless it fixes its own scales.
+  DType scale_type = DType::fp32;
+  bool global_scale = false;
 
   [[nodiscard]] OCTOMOE_INLINE int codes_per_element() const { return bits < 8 ? 2 : 1; }
 };
 
 OCTOMOE_INLINE FormatFacts facts_of(Format format) {
-  return visit_format(
-      format, []<class F>(F) { return FormatFacts{F::kStorage, F::kBits, F::kScaled, F::kZero}; });
+  return visit_format(format, []<class F>(F) {
+    FormatFacts facts{F::kStorage, F::kBits, F::kScaled, F::kZero, F::kTakesA8};
+    if constexpr (FixesScales<F>) {
+      facts.block_cols = F::kBlockCols;
+      facts.scale_type = F::kScaleType;
+      facts.global_scale = F::kGlobalScale;
+    }
+    return facts;
+  });
+}
+
+/// For precision a8: what activations are rounded to, beside weights of this format.
+OCTOMOE_INLINE constexpr Format activation_format(Format format) {
+  return format == Format::int8 ? Format::int8 : Format::fp8;
 }
 
 /// For precision a8: the scale of a block of activations, beside weights of this format.

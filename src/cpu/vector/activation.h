@@ -18,7 +18,8 @@ class Activation {
     const Vector gate =
         F::at_most(gate_function(how, F::at_most(g, how.input_limit)), how.output_limit);
     if (!how.gated) return gate;
-    return gate * (F::at_least(F::at_most(u, how.up_limit), -how.up_limit) + how.beta);
+    const Vector clamped = F::at_least(F::at_most(u, how.up_limit), -how.up_limit);
+    return gate * (capped(clamped, how.up_cap) + how.beta);
   }
 
  private:
@@ -28,8 +29,20 @@ class Activation {
       case ActivationKind::gelu: return g * 0.5F * erfc(g * -0.70710678F);
       case ActivationKind::gelu_tanh:
         return g / (1 + exp(-1.5957691F * g * (1 + 0.044715F * g * g)));
-      default: return g < 0 ? Vector{} : g * g;
+      case ActivationKind::relu2: {
+        const Vector root = capped(g, how.gate_cap);
+        return root < 0 ? Vector{} : root * root;
+      }
+      case ActivationKind::situ: return capped(g, how.gate_cap) / (1 + exp(-g));
     }
+    __builtin_unreachable();
+  }
+
+  static OCTOMOE_INLINE Vector capped(Vector value, float cap) {
+    if (cap == INFINITY) return value;
+    const Vector z = value * (1 / cap);
+    const Vector far = cap - 2 * cap / (1 + exp(2 * z));
+    return F::magnitude(z) < core::kSmallTanh ? value * core::tanh_ratio(z * z) : far;
   }
 
   template <class... Rest>

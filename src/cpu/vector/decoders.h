@@ -162,7 +162,7 @@ struct Decoder {
     } else if constexpr (std::is_same_v<F, core::Int4>) {
       return to_floats(Isa::nibbles(codes) & 15);
     } else {
-      static_assert(std::is_same_v<F, core::Mxfp4>);
+      static_assert(std::is_base_of_v<core::E2m1, F>);
       // Read as if normal, the two subnormal codes give 0.5 and 0.75. The second form is their true
       // value, and for every normal code the first is the smaller.
       const Words words = Isa::nibbles(codes);

@@ -43,7 +43,7 @@ class NibbleStream {
       const Runs next_scales(next);
       next_scales.start().fetch(next_scales.lines());
       operands.scales.read(strip);
-      if (strip.matrix->format == Format::mxfp4) {
+      if (core::facts_of(strip.matrix->format).zero == 0) {
         stream<Kind::e2m1, Isa::kStreamInputs>(strip, next, operands, count);
       } else if (strip.matrix->zeros.data == nullptr) {
         stream<Kind::centred, Isa::kStreamInputs>(strip, next, operands, count);

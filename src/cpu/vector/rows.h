@@ -22,6 +22,12 @@ class RowSteps {
   /// One block of a row, and the zeros after a row's last.
   static constexpr int kRoom = kBlock + 2 * kLineWords;
 
+  /// What gate's or up's sums still lack, for one block.
+  struct Half {
+    alignas(kLineBytes) float bias[kBlock];
+    float scale;
+  };
+
  public:
   static void stage(const core::Layer& layer, const core::Rows& x, Word* row) {
     const int cols = layer.hidden();
@@ -46,12 +52,14 @@ class RowSteps {
                        const core::SlotFactors* factors, const Inputs& h) {
     const core::ExpertActivation how = layer.activation.of(tile.expert);
     const bool a8 = layer.precision == Precision::a8;
+    Half halves[2];
+    halves[0].scale = layer.gate.global_scale_at(tile.expert);
+    halves[1].scale = layer.up.global_scale_at(tile.expert);
     for (int begin = 0, count = 0; begin < tile.rows; begin += count) {
       const int col = tile.first_row + begin;
       count = least(kBlock - (a8 ? (col + layer.h_lead()) % kBlock : 0), tile.rows - begin);
-      alignas(kLineBytes) float biases[2][kBlock];
-      read_bias(layer.gate, tile.expert, col, count, biases[0]);
-      read_bias(layer.up, tile.expert, col, count, biases[1]);
+      read_bias(layer.gate, tile.expert, col, count, halves[0].bias);
+      read_bias(layer.up, tile.expert, col, count, halves[1].bias);
 
       for (int first = 0; first < h.count; first += kLanes) {
         alignas(kLineBytes) Word words[kLanes][kRoom];
@@ -59,7 +67,7 @@ class RowSteps {
         int padded = 0;
         for (int input = first; input < least(first + kLanes, h.count); ++input) {
           alignas(kLineBytes) float values[kRoom];
-          activate_row(how, sums + input * kSumStride + begin * (how.gated ? 2 : 1), biases,
+          activate_row(how, sums + input * kSumStride + begin * (how.gated ? 2 : 1), halves,
                        factors[input], count, values);
           padded = pad(values, col, count, layer.intermediate());
           const float scale = a8 ? round(layer.down.format, values, count) : 1;
@@ -78,12 +86,15 @@ class RowSteps {
     alignas(kLineBytes) float bias[kMaxTileRows];
     const bool biased = static_cast<bool>(tile.matrix->bias);
     const int rows = tile.rows;
+    const Vector scale = F::all(tile.matrix->global_scale_at(tile.expert));
     if (biased) read_bias(*tile.matrix, tile.expert, tile.first_row, rows, bias);
     for (int input = 0; input < count; ++input, sums += kSumStride) {
       const Vector weight = F::all(factors[input].output);
       float* target = totals != nullptr ? totals[input] : sums;
       for (int row = 0; row < rows; row += kLanes) {
-        const Vector sum = biased ? F::load(sums + row) + F::load(bias + row) : F::load(sums + row);
+        const Vector sum = biased
+                               ? Isa::multiply_add(F::load(sums + row), scale, F::load(bias + row))
+                               : F::load(sums + row) * scale;
         const Vector before = totals != nullptr ? F::load(target + row) : Vector{};
         F::store(target + row, Isa::multiply_add(sum, weight, before));
       }
@@ -118,13 +129,14 @@ class RowSteps {
   }
 
   static OCTOMOE_INLINE void activate_row(const core::ExpertActivation& how, const float* sums,
-                                          const float (&biases)[2][kBlock],
-                                          core::SlotFactors weight, int count, float* values) {
+                                          const Half (&halves)[2], core::SlotFactors weight,
+                                          int count, float* values) {
+    const float scales[] = {weight.input * halves[0].scale, weight.input * halves[1].scale};
     for (int at = 0; at < count; at += kLanes) {
       const auto input = [&](int half) __attribute__((always_inline)) {
         const int place = how.gated ? at + (at / kStripRows + half) * kStripRows : at;
-        return Isa::multiply_add(F::load(sums + place), F::all(weight.input),
-                                 F::load(biases[half] + at)) *
+        return Isa::multiply_add(F::load(sums + place), F::all(scales[half]),
+                                 F::load(halves[half].bias + at)) *
                weight.gate_up;
       };
       F::store(values + at, Activation<Isa>::apply(how, input(0), input(1)));

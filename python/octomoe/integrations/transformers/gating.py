@@ -19,7 +19,8 @@ def _candidates(module: torch.nn.Module) -> Iterator[Activation]:
         return [value for value in values if isinstance(value, int | float) and value > 0]
 
     limits = [None, *numbers("limit", "swiglu_limit")]
-    for kind, limit, clamp in itertools.product(KINDS, limits, CLAMPS):
+    uncapped = [kind for kind in KINDS if kind != "situ"]
+    for kind, limit, clamp in itertools.product(uncapped, limits, CLAMPS):
         yield Activation(kind, limit=limit, clamp=clamp)
     for alpha, limit in itertools.product(numbers("alpha", "swiglu_alpha"), limits):
         yield Activation("silu", alpha=alpha, beta=1, limit=limit)
