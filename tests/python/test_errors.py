@@ -149,7 +149,7 @@ CONSTRUCTION = [
     (lambda: om.quantize(ones(4, 4)), ValueError, "tensor has shape [4, 4]"),
     (lambda: om.quantize(ints(1, 4, 4)), TypeError, "tensor has dtype int32"),
     (lambda: om.quantize(ones(1, 4, 3), "int4"), ValueError, "an even cols"),
-    (lambda: om.quantize(ints(1, 4, 4), "bf16"), TypeError, "tensor has dtype torch.int32"),
+    (lambda: om.quantize(ints(1, 4, 4), "bf16"), TypeError, "tensor has dtype int32, but"),
     (lambda: om.quantize(ones(1, 4, 4), "bf16", (1, 4)), ValueError, "bf16 has no scale"),
     (lambda: om.quantize(ones(1, 4, 4), zero_points=True), ValueError, "fp8 weights have no zero"),
     (
