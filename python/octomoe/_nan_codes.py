@@ -22,4 +22,6 @@ def refuse_nan_codes(data: Tensor, name: str) -> None:
 def refuse_nan_experts(experts: Experts, name: str) -> None:
     first = experts.gate_up if isinstance(experts.gate_up, tuple) else (experts.gate_up,)
     for weight in (*first, experts.down):
-        refuse_nan_codes(weight.data, name)
+        for codes in (weight.data, weight.scale):  # NVFP4's scales are FP8.
+            if codes is not None:
+                refuse_nan_codes(codes, name)

@@ -53,6 +53,8 @@ _VALUES = {
     "zero_expert_num": 4,
     "swiglu_limit": 0.8,
     "swiglu_alpha": 1.2,
+    "mlp_gate_softcap": 0.9,
+    "mlp_up_softcap": 1.4,
     "rms_norm_eps": 0.03,
     "post_norm_eps": 0.02,
     "output_multiplier": 0.6,
@@ -73,6 +75,7 @@ _OWN = {
 _OWN_OUTSIDE = {
     "diffusion_gemma": {"vision_config": {}},
     "dots3_note": _all({"adapter_out_dim": HIDDEN}, "vision_config audio_config"),
+    **_all({"vision_config": {"text_hidden_size": HIDDEN}}, "inkling2 inkling2_loop"),
     "muse_spark": _all({"out_hidden_size": HIDDEN}, "vision_config audio_config"),
 }
 

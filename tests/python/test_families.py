@@ -152,7 +152,8 @@ def test_minimax_m3_with_its_shared_gate_and_up_apart(tmp_path):
     assert_matches(model, tmp_path)
 
 
-def test_kimi_k3s_latent_experts(tmp_path):
+@pytest.mark.parametrize("up_cap", [1.5, None])
+def test_kimi_k3s_latent_experts(tmp_path, up_cap):
     """transformers has no such block, so it is composed here from Kimi Linear's."""
     model = saved("kimi_linear", tmp_path)
     block = model.layers[1]["mlp"]
@@ -167,14 +168,49 @@ def test_kimi_k3s_latent_experts(tmp_path):
 
     edit_tensors(tmp_path, narrow)
     edit_config(tmp_path, routed_expert_hidden_size=LATENT, latent_moe_use_norm=True)
-    x = torch.randn(9, HIDDEN)
+    caps = {"activation_situ_beta": 0.7, "activation_situ_linear_beta": up_cap}
+    edit_config(tmp_path, hidden_act="situ", **caps)
+
+    def situ(gate, up):
+        up = up if up_cap is None else up_cap * torch.tanh(up / up_cap)
+        return 0.7 * torch.tanh(gate / 0.7) * gate.sigmoid() * up
+
+    def mlp(x, gate, up, down):
+        return situ(x @ gate.T, x @ up.T) @ down.T
+
+    x, experts = torch.randn(9, HIDDEN), block.experts
     _, weights, ids = block.gate(x)
     padded = torch.nn.functional.pad(x @ down.T, (0, HIDDEN - LATENT))
-    routed = block.experts(padded, ids, weights)[:, :LATENT]
-    expected = torch.rms_norm(routed, [LATENT], gain, 0.03) @ up.T + block.shared_experts(x)
+    each = [
+        mlp(padded, *first.chunk(2), second)
+        for first, second in zip(experts.gate_up_proj, experts.down_proj, strict=True)
+    ]
+    chosen = torch.stack(each, 1)[torch.arange(9)[:, None], ids, :LATENT]
+    routed = (weights[..., None] * chosen).sum(1)
+    shared = mlp(x, *block.shared_experts.parameters())
+    expected = torch.rms_norm(routed, [LATENT], gain, 0.03) @ up.T + shared
     assert error_of(om.load(tmp_path, 1)(x), expected) < FP32_ERROR
     with pytest.raises(ValueError, match="normalises the routed experts' sum"):
         om.load(tmp_path, 1, experts=range(2))
+
+
+def test_inkling2s_own_nvfp4(tmp_path):
+    model = saved("inkling2_loop", tmp_path)
+    index = max(model.layers)
+    experts = model.layers[index]["mlp"].experts
+
+    def pack(tensors):
+        for own, stack in (("w13", experts.gate_up_proj), ("w2", experts.down_proj)):
+            (name,) = (key for key in tensors if key.endswith(f"{index}.mlp.experts.{own}_weight"))
+            weight = om.quantize(tensors[name], "nvfp4")
+            tensors[name], tensors[f"{name}_scale"] = weight.data, weight.scale
+            tensors[f"{name}_amax"] = weight.global_scale * 2048
+            tensors[f"{name}_outer_scale_denominator"] = torch.tensor(2048.0)
+            stack.copy_(om.quantize(stack, "nvfp4").dequantize())
+
+    edit_tensors(tmp_path, pack)
+    assert om.load(tmp_path, index).experts.down.format == "nvfp4"
+    assert_matches(model, tmp_path)
 
 
 @pytest.mark.parametrize(

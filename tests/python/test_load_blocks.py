@@ -137,7 +137,7 @@ def test_a_layers_own_settings(tmp_path):
         ("norm_topk_prob", "false", "a bool"),
         ("scoring_func", "softmax", "one of sigmoid"),
         ("scoring_func", ["sigmoid"], "one of sigmoid"),
-        ("hidden_act", "situ", "no kernel for the activation situ"),
+        ("activation_situ_beta", -4.0, "finite number of 0 or more"),
         ("hidden_act", "\x1b[2J", "one of silu"),
     ],
     ids=lambda value: ascii(value)[:24],

@@ -100,7 +100,7 @@ def test_a_tensor_that_does_not_fit(whole, change, cause):
         ({"model_type": "kimi_k3"}, "model_type is 'kimi_k3', but must be a family of MoE"),
         ({"hidden_size": "256"}, "hidden_size is '256'"),
         ({"num_experts_per_tok": None}, "num_experts_per_tok is None"),
-        ({"hidden_act": "situ"}, "hidden_act is 'situ'"),
+        ({"hidden_act": "situ"}, "activation_situ_beta is None, but must be a positive number"),
         ({"topk_group": 9}, "topk_group is 9"),
         (
             {"quantization_config": {"quant_method": "bitsandbytes"}},
@@ -115,10 +115,10 @@ def test_a_tensor_that_does_not_fit(whole, change, cause):
             {
                 "quantization_config": {
                     "quant_method": "compressed-tensors",
-                    "format": "nvfp4-pack-quantized",
+                    "format": "marlin-24",
                 }
             },
-            "format is 'nvfp4-pack-quantized'",
+            "format is 'marlin-24'",
         ),
     ],
 )

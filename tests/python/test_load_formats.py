@@ -1,5 +1,7 @@
 """Each quantised format of checkpoints loads, whole and in shards, to the saved values."""
 
+import dataclasses
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -50,7 +52,7 @@ def compress(folder, weights, activations):
     """Has compressed-tensors quantise the experts, and write its configuration."""
     import compressed_tensors as ct
     from compressed_tensors import quantization as q
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     saved = load_file(folder / "model.safetensors")
     names = [name.removesuffix(".weight") for name in saved if name.startswith(PREFIX)]
@@ -64,12 +66,18 @@ def compress(folder, weights, activations):
         weight = linear.weight.copy_(saved[f"{name}.weight"])
         rows, cols = (*linear.weight_scale.shape, 1)[:2]
         blocks = weight.view(rows, 256 // rows, cols, -1)
-        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+        overall = getattr(linear, "weight_global_scale", None)
+        if overall is not None:
+            overall.copy_(generate_gparam(weight.min(), weight.max()))
+        limits = blocks.amin((1, 3)), blocks.amax((1, 3))
+        scale, zero = calculate_qparams(*limits, scheme.weights, overall)
         linear.weight_scale.copy_(scale.view_as(linear.weight_scale))
         if not scheme.weights.symmetric:
             linear.weight_zero_point.copy_(zero.view_as(linear.weight_zero_point))
         zero = getattr(linear, "weight_zero_point", None)
-        values[name] = q.fake_quantize(weight, linear.weight_scale, zero, scheme.weights)
+        values[name] = q.fake_quantize(
+            weight, linear.weight_scale, zero, scheme.weights, global_scale=overall
+        )
     compressor = ct.ModelCompressor.from_pretrained_model(linears)
     compressor.compress_model(linears)
     compressor.update_config(folder)
@@ -102,12 +110,53 @@ _MX = {
         ({**_GROUPS, "symmetric": False}, False, "int4"),
         ({"num_bits": 4, "strategy": "channel", "symmetric": False}, False, "int4"),
         (_MX, False, "mxfp4"),
+        (_MX, True, "mxfp4"),
+        ({**_GROUPS, "group_size": 128}, True, "int4"),
     ],
 )
 def test_compressed_tensors(folder, weights, a8, format):
     activations = {"type": weights.get("type", "int"), "strategy": "token", "dynamic": True}
     values = compress(folder, weights, activations if a8 else None)
-    assert_loads(folder, values, format, "auto" if a8 else "a16")
+    declared = "fast" if format.endswith("4") else "auto"
+    assert_loads(folder, values, format, declared if a8 else "a16")
+
+
+@pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16"])
+def test_compressed_tensors_nvfp4(folder, preset):
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    values = compress(folder, scheme.weights, scheme.input_activations)
+    assert_loads(folder, values, "nvfp4", "a16")
+    whole = om.load(folder, 0).experts
+    gate, up = whole.gate_up
+    assert (gate.global_scale != up.global_scale).all()
+    second = om.load(folder, 0, experts=range(1, 2)).experts
+    assert torch.equal(second.gate_up[1].dequantize(), up.dequantize()[1:])
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 2)])
+def test_nvfp4_with_gate_and_up_in_one_stack(folder, shape):
+    stacks = {
+        name: dataclasses.replace(
+            om.quantize(torch.randn(2, rows, 256), "nvfp4"), global_scale=torch.rand(own) + 0.5
+        )
+        for name, rows, own in (("gate_up", 512, shape), ("down", 256, (2,)))
+    }
+    replace_experts(folder, lambda *_: ({}, None))
+    tensors = {
+        f"{PREFIX}.{name}_proj{key}": tensor
+        for name, one in stacks.items()
+        for key, tensor in {"": one.data, "_scale": one.scale, "_scale_2": one.global_scale}.items()
+    }
+    edit_tensors(folder, lambda all: all.update(tensors))
+    matrices = (*stacks["gate_up"].dequantize().chunk(2, 1), stacks["down"].dequantize())
+    values = {
+        f"{PREFIX}.{expert}.{name}_proj": matrix[expert]
+        for name, matrix in zip(("gate", "up", "down"), matrices, strict=True)
+        for expert in range(2)
+    }
+    assert_loads(folder, values, "nvfp4", "a16", rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +196,10 @@ def test_fp4_experts_ignore_the_block_size(folder):
     values = replace_experts(folder, convert)
     scheme = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
     edit_config(folder, quantization_config=scheme, expert_dtype="fp4")
-    assert_loads(folder, values, "mxfp4", "auto")
+    assert_loads(folder, values, "mxfp4", "fast")
+    assert om.load(folder, 0, precision="a16").experts.precision == "a16"
+    with pytest.raises(ValueError, match="load: precision is 'a4', but must be one of"):
+        om.load(folder, 0, precision="a4")
 
 
 def pack(codes, order):

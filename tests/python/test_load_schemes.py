@@ -34,6 +34,8 @@ FORMATS = {
     "modelopt-int8": "int8 int8 int8",
     "modelopt-mxfp4": "mxfp4 mxfp4 mxfp4",
     "modelopt-mxfp8": "fp8 fp8 fp8",
+    "modelopt-nvfp4": "nvfp4 nvfp4 nvfp4",
+    "modelopt-nvfp4_stacked": "nvfp4 nvfp4 nvfp4",
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*activation order")
@@ -91,11 +93,6 @@ def test_the_values_are_those_of_the_exporters_reader(name, device):
     assert error_of(experts(x, *layer.route(x)), expected) < 0.01
 
 
-def test_nvfp4_is_refused_by_name():
-    with pytest.raises(ValueError, match="NVFP4"):
-        om.load(EXPORTED / "modelopt-nvfp4", 0)
-
-
 def test_biases_are_read_though_no_configuration_announces_them():
     stored = load_file(EXPORTED / "autoawq/model.safetensors")
     expected = torch.stack([stored[f"{BLOCK}.experts.{e}.down_proj.bias"] for e in range(2)])
@@ -118,6 +115,8 @@ def test_zero_points_and_groups_are_read_whatever_the_configuration_says(tmp_pat
         ("modelopt-fp8", "modelopt-fp8_block"),
         ("modelopt-fp8_channel", "modelopt-mxfp8"),
         ("modelopt-int8", "modelopt-fp8"),
+        ("modelopt-nvfp4", "modelopt-fp8"),
+        ("modelopt-mxfp4", "modelopt-nvfp4"),
     ],
 )
 def test_one_expert_unlike_the_rest_is_widened_without_loss(tmp_path, name, other):
@@ -150,12 +149,9 @@ def test_a_scheme_that_only_hf_quant_config_names(octomoe, tmp_path, name):
     config = json.loads((folder / "config.json").read_bytes())
     del config["quantization_config"]
     (folder / "config.json").write_text(json.dumps(config))
-    status, output = octomoe("bench", name, "--tokens", "1", "--no-peers", "--json")
-    if name.endswith("nvfp4"):
-        assert "NVFP4" in status
-    else:
-        assert json.loads(output.out)["cells"][0]["shape"]["format"] == FORMATS[name].split()[0]
-        assert_expert(om.load(folder, 0).experts, 1, name)
+    _, output = octomoe("bench", name, "--tokens", "1", "--no-peers", "--json")
+    assert json.loads(output.out)["cells"][0]["shape"]["format"] == FORMATS[name].split()[0]
+    assert_expert(om.load(folder, 0).experts, 1, name)
 
 
 def test_deepseek_v4_is_fp4_unless_it_says_otherwise(octomoe, tmp_path):
@@ -165,6 +161,52 @@ def test_deepseek_v4_is_fp4_unless_it_says_otherwise(octomoe, tmp_path):
         edit_config(tmp_path / "model", quantization_config=description, **more)
         _, output = octomoe("bench", "model", "--tokens", "1", "--no-peers", "--json")
         assert json.loads(output.out)["cells"][0]["shape"]["format"] == format
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "expected"),
+    [
+        ("weight_scale_2", None, "no tensor with its global scale"),
+        ("weight_scale_2", torch.tensor(torch.nan), "must be finite"),
+        ("weight_scale_2", torch.tensor(-1.0), "not negative"),
+        ("weight_scale_2", torch.ones(3), r"weight_scale_2 is float32 \[3\], but must be one"),
+        ("weight_scale", torch.full((32, 4), torch.nan).to(torch.float8_e4m3fn), "NaN"),
+        ("weight_scale", torch.ones(32, 2).to(torch.float8_e4m3fn), r"scale has shape"),
+        ("weight_global_scale", torch.ones(1), "cannot apply"),
+        ("pre_quant_scale", torch.ones(64), "cannot apply"),
+    ],
+)
+def test_damaged_nvfp4_is_refused_by_name(tmp_path, key, value, expected):
+    folder, module = copied("modelopt-nvfp4", tmp_path), f"{BLOCK}.experts.1.up_proj"
+    name = f"{module}.{key}"
+    edit_tensors(folder, lambda all: all.pop(name) if value is None else all.update({name: value}))
+    with pytest.raises(ValueError, match=f"{module}.*{expected}"):
+        om.load(folder, 0)
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_nvfp4_experts_among_other_schemes(octomoe, tmp_path, ignored):
+    folder = copied("modelopt-nvfp4", tmp_path)
+    put_expert(folder, f"{BLOCK}.shared_experts", "modelopt-fp8" + "/values" * ignored)
+    layers = {f"{BLOCK}.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+    description = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    if ignored:
+        description["ignore"] = ["*.shared_experts.*"]
+    else:
+        layers[f"{BLOCK}.shared_experts"] = {"quant_algo": "FP8"}
+    edit_config(folder, model_type="glm4_moe", quantization_config=description)
+    bias = {f"{BLOCK}.gate.e_score_correction_bias": torch.zeros(2)}
+    edit_tensors(folder, lambda all: all.update(bias))
+    layer = om.load(folder, 0)
+    assert_expert(layer.experts, 1, "modelopt-nvfp4")
+    assert_expert(layer.shared, 0, "modelopt-fp8")
+    assert (layer.experts.precision, layer.shared.precision) == (
+        "a16",
+        "a16" if ignored else "auto",
+    )
+    assert om.load(folder, 0, precision="a16").shared.precision == "a16"
+    _, output = octomoe("bench", folder.name, "--tokens", "1", "--no-peers", "--json")
+    assert json.loads(output.out)["cells"][0]["shape"]["format"] == "nvfp4"
 
 
 def test_a_nan_code_is_refused_by_name(tmp_path):

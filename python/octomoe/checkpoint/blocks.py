@@ -41,6 +41,7 @@ class Matrix(NamedTuple):
     cols: int
     stacked: bool = False  #: One tensor has every expert's.
     transposed: bool = False  #: The stack is `[experts, cols, rows]`.
+    interleaved: bool = False  #: Of a "gate_up": gate has its even rows, not its first half.
 
 
 def moe_layers(files: Files) -> dict[int, tuple[str, str]]:
@@ -166,8 +167,12 @@ class Block:
     def _matrices(self, names: Form, hidden: int, size: int) -> tuple[Matrix, ...]:
         first = [("gate", size), ("up", size)] if len(names) == 3 else [("gate_up", 2 * size)]
         parts = first if self.config.gated else [("up", size)]
+        interleaved = self.config.interleaved or names[0].endswith(self.config.interleaved_names)
         return (
-            *(Matrix(name, *part, hidden) for name, part in zip(names[:-1], parts, strict=True)),
+            *(
+                Matrix(name, *part, hidden, interleaved=interleaved)
+                for name, part in zip(names[:-1], parts, strict=True)
+            ),
             Matrix(names[-1], "down", hidden, size),
         )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from octomoe.activation import Activation
-from octomoe.checkpoint.families import ALIASES, FAMILIES, NO_SITU, REFUSED
+from octomoe.checkpoint.families import ALIASES, FAMILIES, REFUSED
 from octomoe.checkpoint.family import Family, Sizes
 from octomoe.checkpoint.files import CONFIG, Files
 from octomoe.router import Router
@@ -22,6 +22,7 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
+    "situ": "situ",
 }
 _FP32_LIMIT = 2.0**127
 #: The least and the most of each integer.
@@ -41,7 +42,7 @@ _OFF = {
     **dict.fromkeys(("renormalize", "selection_bias"), False),
     **dict.fromkeys(("groups", "top_groups"), 1),
     **dict.fromkeys(("shared", "latent", "zero_experts"), 0),
-    **dict.fromkeys(("limit", "shared_limit", "logit_cap"), 0.0),
+    **dict.fromkeys(("limit", "shared_limit", "logit_cap", "gate_cap", "up_cap"), 0.0),
     "scale": 1.0,
 }
 #: The keys for the sizes of a model of no known family.
@@ -112,6 +113,8 @@ def read_config(files: Files, layer: int = 0) -> Family:
         if norm.only_if is None or keys.get(norm.only_if, False)
     }
     config = dataclasses.replace(family, **changes)
+    if config.activation == "situ" and not config.gate_cap:
+        raise keys.error(_key(keys, config, "gate_cap"), "a positive number for situ")
     _check_routing(keys, config)
     return config
 
@@ -136,6 +139,8 @@ def router_of(config: Family) -> Router:
 
 
 def activation_of(config: Family, *, shared: bool) -> Activation:
+    if config.activation == "situ":
+        return Activation("situ", gate_cap=config.gate_cap, up_cap=config.up_cap or None)
     return Activation(
         _ACTIVATIONS[config.activation],
         alpha=config.alpha,
@@ -188,8 +193,6 @@ def _value(keys: Keys, family: Family, field: str, layer: int) -> Any:
             raise keys.error(key, f"an integer from {least} to {most}")
         return value
     if field == "activation":
-        if value == "situ":
-            raise ValueError(f"{keys.where}{key} is 'situ', but {NO_SITU}.")
         return keys.choice(key, tuple(_ACTIVATIONS), default)
     return _number(keys, key, default) if isinstance(default, float) else keys.get(key, default)
 

@@ -36,11 +36,15 @@ def cut_rows(weight: Weight, part: slice) -> Weight:
     elif weight.scale is not None and weight.scale.shape[1] != weight.shape[1]:
         grid = slice(1) if weight.scale.shape[1] == 1 else _half(part, weight.shape[1])
     bias = None if weight.bias is None else weight.bias[:, part]
+    global_scale = weight.global_scale
+    if global_scale is not None and global_scale.dim() == 2:
+        global_scale = global_scale[:, _half(part, weight.shape[1]).start]
     return _cut(
         weight,
         (slice(None), grid),
         data=weight.data[:, part],
         bias=bias,
+        global_scale=global_scale,
         block=block,
         offset=(offset, weight.offset[1]),
     )

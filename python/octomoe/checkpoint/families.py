@@ -32,6 +32,8 @@ _MIXTRAL = _like(
         "hidden": "hidden_size",
         "intermediate": "intermediate_size",
         "activation": "hidden_act",
+        "gate_cap": "activation_situ_beta",
+        "up_cap": "activation_situ_linear_beta",
     },
 )
 _LOCAL = _like(_MIXTRAL, keys={"experts": "num_local_experts num_experts"})
@@ -115,6 +117,23 @@ _HY_V4 = _like(
     shared_forms=(
         tuple(f"shared_experts.{name}" for name in ("linear_gate", "up_proj", "down_proj")),
     ),
+)
+_INKLING2 = _like(
+    _SIGMOID,
+    keys={
+        "experts": "n_routed_experts num_local_experts",
+        "scale": "route_scale routed_scaling_factor",
+        "activation": "",  # Its hidden_act is not the experts'.
+        "gate_cap": "mlp_gate_softcap",
+        "up_cap": "mlp_up_softcap",
+    },
+    choices={"scoring_func": {"sigmoid": {}}},
+    scale=8.0,
+    activation="situ",
+    gate_cap=4.0,
+    up_cap=25.0,
+    routed_forms=(("experts.w13_weight", "experts.w2_weight"),),
+    interleaved_names=("experts.w13_weight",),
 )
 _KIMI_LINEAR = _like(
     _GLM,
@@ -321,6 +340,8 @@ FAMILIES: dict[str, Family] = {
     ),
     "hy_v4": _like(_HY_V4, 256, 8, 2816, 768),
     "hy_v4_vl": _like(_HY_V4, 256, 8, 6144, 2048),
+    "inkling2": _like(_INKLING2, 384, 8, 4608, 2304),
+    "inkling2_loop": _like(_INKLING2, 128, 8, 2304, 1152),
     "jamba": _like(_LOCAL, 16, 2, 4096, 14336, renormalize=False),
     "jetmoe": _like(
         _GRANITE,
@@ -482,16 +503,12 @@ ALIASES = {
     "step3p5": "step3p7",
 }
 
-NO_SITU = "there is no kernel for the activation situ yet"
-
 #: The architectures of transformers that cannot be loaded, and what is lacking.
 REFUSED = {
     "dbrx": "there is no reader for experts that are concatenated in one matrix",
     "doge": "there is no kernel for experts of one row each, chosen by product keys",
     "ernie4_5_vl_moe": "a Layer has one set of experts, not one for text and one for images",
     "inkling": "a Router cannot normalise the shared experts' weights together with the others",
-    "inkling2": NO_SITU,
-    "inkling2_loop": NO_SITU,
     "nllb_moe": "there is no kernel for ReLU, and a Router has no capacity for each expert",
     "phimoe": "a Router has no SparseMixer rule",
     "switch_transformers": "there is no kernel for ReLU, and a Router has no capacity for each "

@@ -66,6 +66,8 @@ class Family:
     beta: float = 0.0
     limit: float = 0.0  #: 0 is none.
     clamp: str = "input"
+    gate_cap: float = 0.0  #: Only `situ` has the caps, and it must have this one.
+    up_cap: float = 0.0  #: 0 is none.
     gated: bool = True
     biased: bool = False  #: The router and every routed expert must have biases.
     interleaved: bool = False  #: Where gate and up are one matrix, gate has its even rows.
@@ -83,6 +85,7 @@ class Family:
     selection_bias_names: tuple[str, ...] = ()
     routed_forms: tuple[Form, ...] = ()
     shared_forms: tuple[Form, ...] = ()
+    interleaved_names: tuple[str, ...] = ()  #: Interleaved, in a family that otherwise is not.
     latent_names: tuple[str, ...] = ()  #: Of the projections down and up.
     shared_gate_name: str | None = None
     expert_scale_name: str | None = None

@@ -1,6 +1,7 @@
 """One MoE block of a checkpoint, or a rank's part of it."""
 
 import dataclasses
+import functools
 import os
 from typing import Any
 
@@ -14,7 +15,7 @@ from octomoe.checkpoint.family import Family, StoredNorm
 from octomoe.checkpoint.files import Files
 from octomoe.checkpoint.stacks import ExpertsReader
 from octomoe.checkpoint.storage import Storage
-from octomoe.experts import Experts
+from octomoe.experts import PRECISIONS, Experts
 from octomoe.hybrid import placement, slices
 from octomoe.hybrid.experts import Hybrid
 from octomoe.layer import Layer
@@ -39,6 +40,7 @@ def load(
     shard: tuple[int, int] | None = None,
     gpu_bytes: int | None = None,
     counts: Any = None,
+    precision: str | None = None,
 ) -> Layer:
     """One MoE block of a Hugging Face checkpoint, in the checkpoint's own format.
 
@@ -52,6 +54,8 @@ def load(
         gpu_bytes: What the routed experts may take on `device`, or wherever the layer is moved. If
             they need more, the layer has a `Hybrid`, with the rest in host memory.
         counts: `[experts over all ranks]`: how often each is used. The most used go on the GPU.
+        precision: That of the routed experts, in place of the one that the checkpoint declares.
+            `"a16"` holds for the shared expert too.
     """
     if not isinstance(path, str | os.PathLike):
         raise arguments.wrong_type("load", "path", path, "a str or a path")
@@ -65,6 +69,8 @@ def load(
             f"load: device is {device!r}, but must be cpu, or a GPU that PyTorch sees."
         )
     placement.check_budget("load", gpu_bytes, counts)
+    if precision is not None:
+        arguments.choice("load", "precision", precision, PRECISIONS)
     part = (0, 1) if shard is None else _rank_and_world(shard)
     index, files = arguments.integer("load", "layer", layer), Files(path)
     layers = moe_layers(files)
@@ -88,7 +94,7 @@ def load(
         )
     uses = placement.checked_counts("load", counts, len(every))
     _refuse_split(block.config, held != every, part[1] > 1)
-    return _Part(storage, block, where, held, part).layer(gpu_bytes, uses)
+    return _Part(storage, block, where, held, part, precision).layer(gpu_bytes, uses)
 
 
 def _rank_and_world(shard: object) -> tuple[int, int]:
@@ -120,9 +126,11 @@ class _Part:
         device: torch.device,
         held: range,
         shard: tuple[int, int],
+        precision: str | None,
     ) -> None:
         self._storage, self._block, self._config = storage, block, block.config
         self._device, self._held, self._shard = device, held, shard
+        self._precision = precision
         #: Only this part has the terms that are added once.
         self._is_first = held.start == 0 and shard[0] == 0
         self._logits = block.config.experts + block.config.zero_experts
@@ -243,21 +251,24 @@ class _Part:
                 )
             options["shared_gate"] = self._placed(weight[0])
         reader = ExpertsReader(self._storage, block, self._shard, router, shared=True)
-        return options | {"shared": reader.read(range(1), slices.allocating_on(self._device))}
+        precision = "a16" if self._precision == "a16" else None
+        shared = reader.read(range(1), slices.allocating_on(self._device), precision)
+        return options | {"shared": shared}
 
     def _routed(
         self, reader: ExpertsReader, gpu_bytes: int | None, counts: Tensor
     ) -> Experts | Hybrid:
         held, total = self._held, self._config.experts
+        read = functools.partial(reader.read, precision=self._precision)
         if gpu_bytes is not None:
-            one = reader.read(held[:1], slices.allocating_on(torch.device("cpu")))
+            one = read(held[:1], slices.allocating_on(torch.device("cpu")))
             uses = counts[None, held.start : held.stop]
             (resident,) = placement.choose([(len(held), slices.expert_bytes(one))], gpu_bytes, uses)
             if len(resident) < len(held):
                 ids = [held[index] for index in resident]
-                return placement.build(reader.read, held, ids, total, self._device)
+                return placement.build(read, held, ids, total, self._device)
         allocate = slices.allocating_on(self._device)
-        return reader.read(held, allocate, first_expert=held.start, num_experts=total)
+        return read(held, allocate, first_expert=held.start, num_experts=total)
 
     def _refuse_unread(self) -> None:
         block, config = self._block, self._config

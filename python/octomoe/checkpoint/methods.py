@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from octomoe.checkpoint.config import Keys
 from octomoe.checkpoint.files import CONFIG, Files
-from octomoe.checkpoint.rules import NO_NVFP4, Rule, Rules, Targets, is_routed
+from octomoe.checkpoint.rules import Rule, Rules, Targets, is_routed
 
 _MODELOPT_FILE = "hf_quant_config.json"
 #: The files that engines look in when config.json has nothing, and whose each is.
@@ -22,7 +22,10 @@ _FP4_BY_DEFAULT = ("deepseek_v4", "deepseek_v41")
 
 _MX_BLOCK = (1, 32)
 _MXFP4 = Rule("mxfp4", block=_MX_BLOCK)
+_MXFP4_A8 = dataclasses.replace(_MXFP4, weight_only=False)
 _MXFP8 = Rule("fp8", block=_MX_BLOCK, weight_only=False)
+#: Its four-bit activations are Blackwell's. Elsewhere they keep 16 bits.
+_NVFP4 = Rule("nvfp4", block=(1, 16))
 _BLOCK_FP8 = Rule("fp8", block=(128, 128), weight_only=False)
 
 
@@ -65,10 +68,6 @@ def _own_file(files: Files, name: str) -> Keys:
 def _refused(keys: Keys, key: str, expected: str) -> Rule:
     """An error that matters only if a matrix needs this rule."""
     return Rule(refusal=str(keys.error(key, expected)))
-
-
-def _nvfp4(keys: Keys, key: str) -> Rule:
-    return Rule(refusal=f"{keys.where}{key} is {keys.values.get(key)!r}, but {NO_NVFP4}.")
 
 
 def _required(rule: Rule) -> Rule:
@@ -135,9 +134,8 @@ def _fp8(keys: Keys) -> Rules:
     block = _block(keys, "weight_block_size")
     rule = Rule("fp8", "block" if block else "tensor", block, weight_only=False, packing="fp8")
     key = "store_dtype" if keys.values.get("store_dtype") else "expert_dtype"
-    kind = keys.choice(key, ("fp8", "fp4", "mxfp4", "nvfp4"), "fp8")
-    fp4 = _nvfp4(keys, key) if kind == "nvfp4" else dataclasses.replace(_MXFP4, weight_only=False)
-    return _with_experts(rule, rule if kind == "fp8" else fp4, keys)
+    routed = {"fp8": rule, "fp4": _MXFP4_A8, "mxfp4": _MXFP4_A8, "nvfp4": _NVFP4}
+    return _with_experts(rule, routed[keys.choice(key, tuple(routed), "fp8")], keys)
 
 
 def _w4afp8(keys: Keys) -> Rules:
@@ -229,8 +227,8 @@ def _auto_round_rule(keys: Keys) -> Rule:
     weight_only = keys.get("act_bits", 16) > 8
     if bits >= 16:
         return Rule()
-    if kind.startswith("nv"):
-        return _nvfp4(keys, "data_type")
+    if kind.startswith("nv_fp") and bits == 4:
+        return _NVFP4
     if kind.startswith("mx_fp") and bits in (4, 8):
         return dataclasses.replace(_MXFP4 if bits == 4 else _MXFP8, weight_only=weight_only)
     if kind.startswith("fp") and bits == 8:
@@ -239,7 +237,7 @@ def _auto_round_rule(keys: Keys) -> Rule:
         scales = "block" if block else "tensor" if size == 0 else "channel"
         return Rule("fp8", scales, block, weight_only)
     if not kind.startswith("int"):
-        return _refused(keys, "data_type", "int, fp8, or mx_fp with 4 or 8 bits")
+        return _refused(keys, "data_type", "int, fp8, nv_fp, or mx_fp with 4 or 8 bits")
     # Files from before `packing_format` name a kernel, whose name gives the packing.
     backend = keys.get("backend", "auto").split(":")
     usual = next((f"auto_round:{name}" for name in ("gptq", "awq") if name in backend), None)
@@ -258,7 +256,9 @@ _MODELOPT = {
     "MXFP8": _MXFP8,
     "MXFP4": _MXFP4,
     "W4A16_MXFP4": _MXFP4,
-    "W4A8_MXFP4_FP8": dataclasses.replace(_MXFP4, weight_only=False),
+    "W4A8_MXFP4_FP8": _MXFP4_A8,
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
     "W8A16": Rule("int8", "channel"),
     "W8A8_SQ_PER_CHANNEL": Rule("int8", "channel", weight_only=False),
     "INT8_PB_WO": Rule("int8", block=(1, 128)),
@@ -285,8 +285,6 @@ def _modelopt(keys: Keys) -> Rules:
 
 
 def _modelopt_rule(keys: Keys) -> Rule:
-    if "NVFP4" in _algorithm(keys):
-        return _nvfp4(keys, "quant_algo")
     if _algorithm(keys) not in _MODELOPT:
         return _refused(keys, "quant_algo", f"one of {', '.join(_MODELOPT)}")
     rule = _MODELOPT[_algorithm(keys)]
@@ -302,6 +300,7 @@ _COMPRESSED_FORMATS = (
     "naive-quantized",
     "pack-quantized",
     "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
     "mxfp8-quantized",
     "mixed-precision",
 )
@@ -328,8 +327,6 @@ def _compressed_tensors(keys: Keys) -> Rules:
 
 
 def _compressed_format(keys: Keys) -> Rule:
-    if keys.get("format", "dense").startswith("nvfp4"):
-        return _nvfp4(keys, "format")
     if keys.get("format", "dense") not in _COMPRESSED_FORMATS:
         return _refused(keys, "format", f"one of {', '.join(_COMPRESSED_FORMATS)}")
     return Rule()
@@ -345,7 +342,7 @@ def _compressed_rule(group: Keys, packing: str) -> Rule:
     if kind not in formats:
         return _refused(weights, "num_bits", "4 or 8")
     if formats[kind] == "mxfp4" and weights.get("group_size", 32) == 16:
-        return _nvfp4(weights, "group_size")
+        return _NVFP4
     strategy = weights.get("strategy", "group" if _group(weights) else "tensor")
     if strategy not in ("tensor", "channel", "group", "block"):
         return _refused(weights, "strategy", "tensor, channel, group or block")

@@ -11,8 +11,6 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-NO_NVFP4 = "octomoe has no kernel for NVFP4 weights yet"
-
 
 @dataclass(frozen=True)
 class Rule:

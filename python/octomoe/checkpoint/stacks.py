@@ -13,7 +13,7 @@ from octomoe.checkpoint.config import activation_of
 from octomoe.checkpoint.storage import Storage
 from octomoe.experts import Experts
 from octomoe.hybrid.slices import Allocate
-from octomoe.weight import Weight
+from octomoe.weight import FOUR_BIT, Weight
 
 #: Shards are cut at multiples of this, which keeps every format aligned for the fast kernels.
 _SHARD_UNIT = 32
@@ -48,8 +48,10 @@ class ExpertsReader:
                     f"{experts} experts."
                 )
 
-    def read(self, ids: Sequence[int], allocate: Allocate, **options: Any) -> Experts:
-        """`options` are those of `Experts`."""
+    def read(
+        self, ids: Sequence[int], allocate: Allocate, precision: str | None = None, **options: Any
+    ) -> Experts:
+        """`options` are those of `Experts`. The precision is by default the checkpoint's."""
         config, storage = self._block.config, self._storage
         kind = "shared expert's " if self._is_shared else ""
         names = [
@@ -57,13 +59,16 @@ class ExpertsReader:
             for name in (("gate", "up", "down") if config.gated else ("up", "down"))
         ]
         *first, down = cutting.stack(self._expert, ids, allocate, names)
-        weight_only = storage.weight_only(self._matrices[-1].name.format(ids[0]))
+        if precision is None and storage.weight_only(self._matrices[-1].name.format(ids[0])):
+            precision = "a16"
+        elif precision is None:  # For four-bit weights, "auto" would keep 16-bit activations.
+            precision = "fast" if down.format in FOUR_BIT else "auto"
         return Experts(
             (first[0], first[1]) if config.gated else first[0],
             down,
             layout="gate_up" if config.gated else "ungated",
             activation=activation_of(config, shared=self._is_shared),
-            precision="a16" if weight_only else "auto",
+            precision=precision,
             origin=self._origin,
             **options,
         )
@@ -74,7 +79,7 @@ class ExpertsReader:
             size = self._matrices[-1].cols
             halves = (
                 (slice(0, 2 * size, 2), slice(1, 2 * size, 2))
-                if self._block.config.interleaved
+                if self._matrices[0].interleaved
                 else (slice(0, size), slice(size, 2 * size))
             )
             first = [cutting.cut_rows(first[0], half) for half in halves]

@@ -146,6 +146,7 @@ def widened(weight: Weight, layout: Layout) -> Weight:
         block=layout.block,
         zero=zero,
         bias=bias,
+        global_scale=weight.global_scale,
         format=layout.format,
         offset=layout.offset,
     )

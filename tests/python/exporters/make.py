@@ -195,8 +195,14 @@ def modelopt():
         if name == "mxfp4":
             codes, scale = qtensor.MXFP4QTensor.quantize(stack[1], 32)
             return codes.dequantize(scale=scale, block_sizes={-1: 32})
-        if name == "nvfp4":
-            codes, scale, overall = qtensor.NVFP4QTensor.quantize(stack[1], 16)
+        if name.startswith("nvfp4"):
+            stacked = name.endswith("stacked")  # Then all experts share a global scale.
+            overall = stack.abs().max().float() / (6 * 448) if stacked else None
+            codes, scale, overall = qtensor.NVFP4QTensor.quantize(
+                stack[1].T.contiguous() if stacked else stack[1],
+                16,
+                weights_scaling_factor_2=overall,
+            )
             return codes.dequantize(scale=scale, double_scale=overall, block_sizes={-1: 16})
         return getattr(experts, f"{key}_weight_quantizers")[1](stack[1])
 
@@ -210,6 +216,7 @@ def modelopt():
         "mxfp8": (QWEN, mtq.MXFP8_DEFAULT_CFG),
         "mxfp4": (QWEN, mtq.MXFP4_DEFAULT_CFG),
         "nvfp4": (QWEN, mtq.NVFP4_DEFAULT_CFG),
+        "nvfp4_stacked": (GPT_OSS, mtq.NVFP4_DEFAULT_CFG),
     }
     for name, (sizes, usual) in variants.items():
         config = copy.deepcopy(usual)
