@@ -10,7 +10,12 @@ from sglang.srt import distributed
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
-from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, moe_wna16
+from sglang.srt.layers.quantization import (
+    QUANTIZATION_METHODS,
+    marlin_utils,
+    modelopt_quant,
+    moe_wna16,
+)
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.plugins import load_plugins
@@ -47,6 +52,9 @@ def seeded_and_logged(caplog, monkeypatch):
     if DEVICE == "cpu":  # SGLang has these formats only where its own GPU kernels could run.
         monkeypatch.setitem(QUANTIZATION_METHODS, "mxfp4", Mxfp4Config)
         monkeypatch.setattr(marlin_utils, "_is_cuda", True)
+        monkeypatch.setattr(modelopt_quant, "is_cuda", lambda: True)
+        monkeypatch.setattr(modelopt_quant, "_worker_device_capability", lambda: (9, 0))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
         for module in (marlin_utils, moe_wna16):
             monkeypatch.setattr(module, "get_device_capability", lambda: (9, 0))
 
@@ -74,6 +82,8 @@ def quantization(described, method=None):
     if "online" in described:
         return Fp8Config(use_mxfp8=described["online"] == "mxfp8")
     renamed = {"awq": "awq_marlin", "gptq": "gptq_marlin", "modelopt": "modelopt_fp8"}
+    if "NVFP4" in described.get("quant_algo", ""):
+        method = "modelopt_fp4"
     method = method or renamed.get(described["quant_method"], described["quant_method"])
     config = QUANTIZATION_METHODS[method].from_config(dict(described))
     config.is_fp4_experts = described.get("expert_dtype") == "fp4"

@@ -70,6 +70,21 @@ def _pack_quantized(weight, expert):
         yield "weight_zero_point", _words(weight.zero[expert].T, bits).T
 
 
+def _modelopt_nvfp4(weight, expert):
+    yield from _plain(input_scale=True)(weight, expert)
+    yield "weight_scale_2", weight.global_scale[expert]
+
+
+def _compressed_nvfp4(input_scale):
+    def store(weight, expert):
+        yield from _plain(data_name="weight_packed")(weight, expert)
+        yield "weight_global_scale", 1 / weight.global_scale[expert, None]
+        if input_scale:
+            yield "input_global_scale", torch.tensor([100.0])
+
+    return store
+
+
 def _awq(weight, expert):
     order = (0, 2, 4, 6, 1, 3, 5, 7)
     yield "qweight", _words(_codes(weight, expert)[0].T, 4, order)
@@ -90,6 +105,7 @@ class Kind(NamedTuple):
     config: dict | None  #: The checkpoint's quantization_config.
     options: dict  #: For random_weight.
     store: Callable = _plain()  #: From a Weight and an expert to that matrix's named tensors.
+    is_fast: bool = False  #: It has four-bit weights, and declares 8-bit activations.
 
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
@@ -117,6 +133,8 @@ _MX = {"scale_dtype": "torch.uint8"}
 _MXFP8 = {"scales": (1, 32), "scale_dtype": torch.uint8}
 _GPTQ = {"quant_method": "gptq", "group_size": 128, "desc_act": False, "sym": True}
 _MODELOPT = {"quant_method": "modelopt", "ignore": []}
+_NVFP4 = _groups("float", 4, 16, strategy="tensor_group", scale_dtype="torch.float8_e4m3fn")
+_FP8_TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 MORE_KINDS = {
     "mxfp4": Kind({"quant_method": "mxfp4"}, {"format": "mxfp4"}),
     "compressed mxfp4": Kind(
@@ -159,6 +177,40 @@ MORE_KINDS = {
         _MODELOPT | {"quant_algo": "FP8"}, {"scales": "tensor"}, _plain(input_scale=True)
     ),
     "modelopt mxfp8": Kind(_MODELOPT | {"quant_algo": "MXFP8"}, _MXFP8),
+    **{
+        f"modelopt {algorithm.lower()}": Kind(
+            _MODELOPT | {"quant_algo": algorithm, "group_size": 16},
+            {"format": "nvfp4"},
+            _modelopt_nvfp4,
+        )
+        for algorithm in ("NVFP4", "W4A16_NVFP4")
+    },
+    "compressed nvfp4": Kind(
+        compressed("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"}),
+        {"format": "nvfp4"},
+        _compressed_nvfp4(input_scale=True),
+    ),
+    "compressed nvfp4a16": Kind(
+        compressed("nvfp4-pack-quantized", _NVFP4),
+        {"format": "nvfp4"},
+        _compressed_nvfp4(input_scale=False),
+    ),
+    "compressed w4afp8": Kind(
+        compressed("pack-quantized", _groups("int", 4, 128), _FP8_TOKENS),
+        _integers("int4", 128),
+        _pack_quantized,
+        is_fast=True,
+    ),
+    "compressed mxfp4 with fp8 activations": Kind(
+        compressed(
+            "mxfp4-pack-quantized",
+            _groups("float", 4, 32, **_MX),
+            _groups("float", 8, 32, **_MX, dynamic=True),
+        ),
+        {"format": "mxfp4"},
+        _plain(data_name="weight_packed"),
+        is_fast=True,
+    ),
 }
 ALL_KINDS = KINDS | MORE_KINDS
 
@@ -169,12 +221,19 @@ def random_experts(kind, experts=4, hidden=256, intermediate=256, **options):
         random_weight(experts, rows, cols, "cpu", **ALL_KINDS[kind].options)
         for rows, cols in ((intermediate, hidden), (intermediate, hidden), (hidden, intermediate))
     )
-    return om.Experts((gate, up), down, **options)
+    return om.Experts(up if options.get("layout") == "ungated" else (gate, up), down, **options)
+
+
+def gate_and_up(experts):
+    return experts.gate_up if isinstance(experts.gate_up, tuple) else (experts.gate_up,) * 2
 
 
 def tensors_of(kind, experts):
     """Each with its expert, its projection and the last part of its name."""
-    for projection, weight in zip(PROJECTIONS, (*experts.gate_up, experts.down), strict=True):
+    weights = dict(zip(PROJECTIONS, (*gate_and_up(experts), experts.down), strict=True))
+    if experts.layout == "ungated":  # Engines load the one matrix in gate's place.
+        del weights["up_proj"]
+    for projection, weight in weights.items():
         for expert in range(len(weight.data)):
             for name, tensor in ALL_KINDS[kind].store(weight, expert):
                 yield expert, projection, name, tensor
@@ -186,3 +245,13 @@ def assert_as_stored(layer, experts):
     stacked = torch.cat([half.data for half in experts.gate_up], 1)
     for held, stored in ((layer.w13_weight, stacked), (layer.w2_weight, experts.down.data)):
         assert torch.equal(held.cpu().view(torch.uint8), stored.view(torch.uint8))
+
+
+def assert_nvfp4(held, experts):
+    """compressed-tensors' global scales have been through two reciprocals."""
+    gate, up = experts.gate_up
+    assert (gate.global_scale != up.global_scale).all()
+    stored = torch.cat([gate.dequantize(), up.dequantize()], 1), experts.down.dequantize()
+    for weight, values in zip((held.gate_up, held.down), stored, strict=True):
+        assert weight.format == "nvfp4"
+        torch.testing.assert_close(weight.dequantize().cpu(), values, rtol=2**-21, atol=0)

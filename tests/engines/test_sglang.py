@@ -31,7 +31,7 @@ from sglang_setup import (  # noqa: F401
     runner_backend,
     seeded_and_logged,
 )
-from stored import ALL_KINDS, compressed, random_experts
+from stored import ALL_KINDS, random_experts
 
 
 def test_17_the_routed_scale_applies_once():
@@ -50,10 +50,20 @@ def test_17_the_routed_scale_applies_once():
             {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 1.0, "gate_up_interleaved": False},
             gpt_oss(limit=1),
         ),
+        (
+            {"activation": "situ", "gemm1_alpha": 0.7, "gemm1_clamp_limit": 1.5},
+            om.Activation("situ", gate_cap=0.7, up_cap=1.5),
+        ),
+        ({"activation": "situ"}, om.Activation("situ", gate_cap=4.0)),
+        (
+            {"activation": "relu2", "is_gated": False, "gemm1_clamp_limit": 0.7},
+            om.Activation("relu2", gate_cap=0.7),
+        ),
     ],
 )
 def test_activations(options, activation):
-    experts = random_experts("bf16", activation=activation)
+    layout = "gate_up" if options.get("is_gated", True) else "ungated"
+    experts = random_experts("bf16", activation=activation, layout=layout)
     assert_layer(loaded("bf16", experts, **options), experts)
 
 
@@ -163,14 +173,10 @@ def test_torch_compile_traces_the_layer():
     assert torch.equal(compiled(batch.x, batch.chosen), batch.run(layer))
 
 
-_NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-_SITU = {"activation": "situ", "gemm1_alpha": 4.0, "gemm1_clamp_limit": 25.0}
-
-
 @pytest.mark.parametrize(
     ("kind", "options", "setting", "reason"),
     [
-        ("mxfp4", _SITU, contextlib.nullcontext, "octomoe has no kernel for the activation 'situ'"),
+        ("mxfp4", {"activation": "situ", "gemm1_beta": 1.0}, contextlib.nullcontext, "gemm1_beta"),
         ("bf16", {}, lambda: get_lora().override(enable_lora=True), "LoRA is enabled"),
         (
             "bf16",
@@ -185,10 +191,10 @@ _SITU = {"activation": "situ", "gemm1_alpha": 4.0, "gemm1_clamp_limit": 25.0}
             "--moe-runner-backend is marlin",
         ),
         (
-            compressed("nvfp4-pack-quantized", _NVFP4),
+            ALL_KINDS["modelopt nvfp4"].config | {"group_size": 32},
             {},
             contextlib.nullcontext,
-            "octomoe has no NVFP4 kernel",
+            "NVFP4's groups have 32 columns, not 16",
         ),
         (
             ALL_KINDS["gptq"].config | {"desc_act": True},

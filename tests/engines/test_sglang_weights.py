@@ -18,7 +18,7 @@ from sglang_setup import (  # noqa: F401
     runner_backend,
     seeded_and_logged,
 )
-from stored import ALL_KINDS, assert_as_stored, random_experts, tensors_of
+from stored import ALL_KINDS, assert_as_stored, assert_nvfp4, random_experts, tensors_of
 
 
 def _like(kind, config=None, store=None, **options):
@@ -33,6 +33,12 @@ def _deepseek_v4(weight, expert):
     yield "weight_scale_inv", weight.scale[expert].view(torch.float8_e8m0fnu)
 
 
+def _w4afp8(weight, expert):
+    yield "weight", (weight.data[expert] ^ 0x88).view(torch.int8)
+    yield "weight_scale_inv", weight.scale[expert].float()
+    yield "input_scale", torch.tensor(0.01)
+
+
 def _gptq_with_groups(weight, expert):
     yield from ALL_KINDS["gptq 8-bit"].store(weight, expert)
     yield "g_idx", torch.arange(weight.shape[2], dtype=torch.int32) // 128
@@ -43,7 +49,10 @@ _MXFP8 = {"quant_method": "mxfp8", "activation_scheme": "dynamic"}
 _OWN_KINDS = {
     "w8a8_int8": _like("compressed int8", {"quant_method": "w8a8_int8"}),
     "w8a8_fp8": _like("compressed fp8 channel", {"quant_method": "w8a8_fp8"}),
-    "deepseek-v4": _like("mxfp4", _FP8.config | {"expert_dtype": "fp4"}, _deepseek_v4),
+    "deepseek-v4": _like("mxfp4", _FP8.config | {"expert_dtype": "fp4"}, _deepseek_v4)._replace(
+        is_fast=True
+    ),
+    "w4afp8": _like("compressed w4afp8", {"quant_method": "w4afp8"}, _w4afp8),
     "mxfp8": _like("modelopt mxfp8", _MXFP8, _FP8.store),
     "gptq with g_idx": _like("gptq", store=_gptq_with_groups),
     "gptq by channel": _like("gptq", _GPTQ.config | {"group_size": -1}, scales="channel"),
@@ -51,14 +60,17 @@ _OWN_KINDS = {
     "online mxfp8": _like("bf16", {"online": "mxfp8"}),
 }
 
+NVFP4 = ["modelopt nvfp4", "modelopt w4a16_nvfp4", "compressed nvfp4", "compressed nvfp4a16"]
+
 #: Each kind with its layer's options. SGLang itself refuses the stored kinds that are missing here.
 CASES = [
     *((kind, {}) for kind in _OWN_KINDS if not kind.startswith("online")),
     *((kind, {}) for kind in ("bf16", "fp8 block", "fp8 tensor", "modelopt fp8", "mxfp4")),
     *((f"compressed {kind}", {}) for kind in ("fp8 channel", "fp8 block", "mxfp4", "w8a16")),
     *((kind, {}) for kind in ("compressed int4", "compressed int4 with zero points")),
-    *((kind, {}) for kind in ("awq", "gptq", "gptq 8-bit")),
+    *((kind, {}) for kind in ("awq", "gptq", "gptq 8-bit", "compressed w4afp8", *NVFP4)),
     ("compressed mxfp4", {"serves_fused_mxfp4": False}),
+    ("compressed mxfp4 with fp8 activations", {}),
     ("awq", {"method": "moe_wna16"}),
     ("gptq with zero points", {"method": "moe_wna16"}),
 ]
@@ -100,11 +112,13 @@ def test_a_long_batch_gets_a_fast_kernel_and_the_published_precision(kind, optio
     experts = random_experts(kind)
     layer, batch = loaded(kind, experts, **options), Batch(experts, 300)
     described = layer.octomoe.experts()
-    assert described.precision == ("auto" if experts.down.format in ("fp8", "int8") else "a16")
+    usual = "auto" if experts.down.format in ("fp8", "int8") else "a16"
+    assert described.precision == ("fast" if ALL_KINDS[kind].is_fast else usual)
     plan, errors = described.explain(300, 2), batch.errors(batch.run(layer), experts)
     if DEVICE == "cuda":
         assert (described.explain(1, 2).kernel, plan.kernel) == ("decode_mma", "sm90_wgmma")
-        assert (plan.precision == "a8") == (described.precision == "auto" and kind != "mxfp8")
+        if described.precision != "fast" and kind != "mxfp8":
+            assert (plan.precision == "a8") == (described.precision == "auto")
     assert errors.mean() < 0.05 if plan.precision == "a8" else errors.max() < 0.01
 
 
@@ -120,6 +134,18 @@ def test_the_layer_holds_one_copy(kind, options):
 def test_weights_stay_as_they_were_stored(kind):
     experts = random_experts(kind)
     assert_as_stored(loaded(kind, experts), experts)
+
+
+@pytest.mark.parametrize("kind", NVFP4)
+def test_nvfp4_keeps_every_value_and_both_global_scales(kind):
+    experts = random_experts(kind)
+    assert_nvfp4(loaded(kind, experts).octomoe.experts(), experts)
+
+
+@pytest.mark.parametrize("kind", NVFP4)
+def test_nvfp4_without_a_gate(kind):
+    experts = random_experts(kind, layout="ungated", activation="relu2")
+    assert_layer(loaded(kind, experts, activation="relu2", is_gated=False), experts)
 
 
 def shards(kind, experts, ranks, **options):
@@ -192,7 +218,12 @@ def test_online_quantisation_also_serves_a_reload(kind, block, ranks):
 
 @pytest.mark.parametrize(
     ("kind", "runner"),
-    [("mxfp4", "marlin"), ("deepseek-v4", "marlin"), ("mxfp8", "flashinfer_trtllm")],
+    [
+        ("mxfp4", "marlin"),
+        ("deepseek-v4", "marlin"),
+        ("mxfp8", "flashinfer_trtllm"),
+        ("modelopt nvfp4", "marlin"),
+    ],
 )
 def test_the_runner_that_sglang_chose_neither_pads_nor_scales(kind, runner):
     experts = random_experts(kind, hidden=384)

@@ -83,6 +83,26 @@ def test_quant_config(name):
     )
 
 
+def test_nvfp4_with_16_bit_activations():
+    case = make_case(Backend(DEVICE, "a16"), format="nvfp4")
+    first, second = case.experts.gate_up, case.experts.down
+    described = config.nvfp4_w4a16_moe_quant_config(
+        first.global_scale, second.global_scale, first.scale, second.scale
+    )
+    assert_right(case, ours.fused_experts(*tensors(case), quant_config=described))
+
+
+def test_mxfp4_with_8_bit_activations_is_fast():
+    case = make_case(Backend(DEVICE, "fast"), format="mxfp4", tokens=600)
+    scales = case.experts.gate_up.scale, case.experts.down.scale
+    described = config.mxfp4_mxfp8_moe_quant_config(*scales, is_scale_swizzled=False)
+    assert torch.equal(ours.fused_experts(*tensors(case), quant_config=described), case.run())
+    with pytest.raises(ValueError, match=r"quant_config\.is_scale_swizzled is True"):
+        ours.fused_experts(
+            *tensors(case), quant_config=config.mxfp4_mxfp8_moe_quant_config(*scales)
+        )
+
+
 @pytest.mark.parametrize(
     ("activation", "numbers", "layout", "meaning"),
     [
@@ -105,7 +125,7 @@ def test_the_configs_numbers(activation, numbers, layout, meaning):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"quant_dtype": "nvfp4"}, "weight_quant_dtype is 'nvfp4'"),
+        ({"quant_dtype": "nvfp4"}, "quant_dtype is 'nvfp4'"),
         ({"quant_dtype": "mxfp4"}, "quant_dtype is 'mxfp4'"),
         ({"g1_alphas": torch.ones(4)}, "g1_alphas was given.*packed"),
     ],

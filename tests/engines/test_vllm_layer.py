@@ -165,10 +165,19 @@ def test_the_log_has_a_line_for_each_outcome(log):
     ]
 
 
+@both_ways
+@pytest.mark.parametrize(("linear_beta", "up_cap"), [(1.5, 1.5), (None, None), (0.0, None)])
+def test_situ(config, routing, linear_beta, up_cap):
+    experts = random_experts("mxfp4", activation=om.Activation("situ", gate_cap=0.7, up_cap=up_cap))
+    caps = {"activation_situ_beta": 0.7, "activation_situ_linear_beta": linear_beta}
+    layer = loaded_layer("mxfp4", experts, activation="situ", **caps, **routing)
+    assert_layer(layer, config, experts)
+
+
 def test_an_activation_that_we_lack_is_left(log):
     with contextlib.suppress(NotImplementedError, ValueError):  # vLLM may lack it on this CPU too.
-        new_layer("bf16", random_experts("bf16"), activation="situ", activation_situ_beta=4.0)
-    assert re.search("to the engine: activation is .*situ", log.text)
+        new_layer("bf16", random_experts("bf16"), activation="gelu", swiglu_limit=4.0)
+    assert re.search("to the engine: gemm1_clamp_limit is 4.0.* belongs to SwiGLU", log.text)
 
 
 @vllm_setup.needs_its_kernels

@@ -3,17 +3,19 @@
 import vllm_setup  # noqa: F401  # isort: skip (it must come before vLLM)
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 from vllm.config.quantization import resolve_quantization_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.model_executor.model_loader import reload
 
 import octomoe as om
 from cases import Case, assert_right, overall_error, row_errors
-from stored import ALL_KINDS, KINDS, assert_as_stored, random_experts
+from stored import ALL_KINDS, KINDS, assert_as_stored, assert_nvfp4, random_experts
 from vllm_layers import (
     DEVICE,
     assert_layer,
@@ -31,6 +33,7 @@ from vllm_layers import (
 pytest_plugins = ["vllm_layers"]
 pytestmark = pytest.mark.usefixtures("config")
 RELOADED = ["fp8 block", "fp8 tensor", "mxfp4", "compressed int4 with zero points", "awq", "gptq"]
+NVFP4 = ["modelopt nvfp4", "compressed nvfp4"]
 
 
 def bytes_of(tensors):
@@ -47,6 +50,7 @@ def test_every_format_runs_from_one_copy(config, log, kind):
 
     routed = layer.routed_experts
     held, ours = list(routed.parameters()), routed.quant_method.experts(routed)
+    assert ours.precision == ("fast" if ALL_KINDS[kind].is_fast else "auto")
     matrices = [*ours.gate_up, ours.down] if isinstance(ours.gate_up, tuple) else [ours.gate_up]
     assert bytes_of(held + [matrix.data for matrix in (*matrices, ours.down)]) == bytes_of(held)
     assert bytes_of(held) < 1.02 * sum(tensor.nbytes for _, tensor in named_tensors(kind, experts))
@@ -56,6 +60,34 @@ def test_every_format_runs_from_one_copy(config, log, kind):
 def test_codes_stay_as_they_were_stored(kind):
     experts = random_experts(kind)
     assert_as_stored(loaded_layer(kind, experts).routed_experts, experts)
+
+
+@pytest.mark.parametrize("kind", NVFP4)
+def test_nvfp4_keeps_every_value_and_both_global_scales(kind):
+    experts = random_experts(kind)
+    routed = loaded_layer(kind, experts).routed_experts
+    assert_nvfp4(routed.quant_method.experts(routed), experts)
+
+
+def test_gates_and_ups_scales_in_one_stack_as_llama_4_loads_them():
+    experts = random_experts("modelopt nvfp4")
+    routed = loaded_layer("modelopt nvfp4", experts).routed_experts
+    scales = routed.w13_weight_scale
+    stacked = scales.data.clone()
+    scales.data.zero_()
+    scales.weight_loader(scales, stacked, "experts.w13_weight_scale", shard_id="w1", expert_id=0)
+    assert_nvfp4(routed.quant_method.experts(routed), experts)
+
+
+@pytest.mark.parametrize("kind", NVFP4)
+def test_nvfp4_without_a_gate(config, monkeypatch, kind):
+    if DEVICE == "cpu":  # vLLM has such layers only on GPUs.
+        gpu = mock.Mock(wraps=moe_config.current_platform, is_cuda_alike=lambda: True)
+        monkeypatch.setattr(moe_config, "current_platform", gpu)
+    experts = random_experts(kind, layout="ungated", activation="relu2")
+    names = ("gate_proj", "down_proj", None)
+    layer = loaded_layer(kind, experts, activation="relu2_no_mul", ckpt_names=names)
+    assert_layer(layer, config, experts)
 
 
 @needs_gpu
@@ -82,7 +114,7 @@ def replay_of(layer, config, x, logits):
     return lambda: forward(layer, config, x, logits)
 
 
-@pytest.mark.parametrize("kind", RELOADED)
+@pytest.mark.parametrize("kind", RELOADED + NVFP4)
 @pytest.mark.parametrize("by_layer", [False, True], ids=["copy", "layerwise"])
 def test_graphs_see_a_reload(config, kind, by_layer):
     old, new = random_experts(kind), random_experts(kind)
@@ -125,6 +157,8 @@ def shard(whole, rank, ranks):
         ("compressed fp8 channel", 256, 1536),
         ("fp8 tensor", 256, 1536),
         ("mxfp4", 256, 768),
+        ("modelopt nvfp4", 256, 768),
+        ("compressed nvfp4", 256, 384),
         ("compressed int4", 256, 768),
         ("compressed int4 with zero points", 256, 1536),
         pytest.param("awq", 256, 1536, marks=needs_gpu),

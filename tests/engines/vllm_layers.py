@@ -23,7 +23,16 @@ DEVICE = vllm_setup.DEVICE
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="there is no GPU")
 
 #: Where vLLM finds, from the whole configuration, another name than its `quant_method`.
-_METHODS = {"modelopt mxfp8": "modelopt_mxfp8", "gptq with zero points": "moe_wna16"}
+_METHODS = {
+    "modelopt mxfp8": "modelopt_mxfp8",
+    "gptq with zero points": "moe_wna16",
+    "modelopt nvfp4": "modelopt_fp4",
+    "modelopt w4a16_nvfp4": "modelopt_fp4",
+}
+_W4A8_ORACLE = (
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe."
+    "compressed_tensors_moe_w4a8_fp8.select_w4a8_moe_backend"
+)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +49,9 @@ def one_rank(tmp_path_factory):
 
 
 @pytest.fixture
-def config(one_rank):
+def config(one_rank, monkeypatch):
+    if DEVICE == "cpu":  # For W4AFP8, vLLM insists on having a kernel of its own.
+        monkeypatch.setattr(_W4A8_ORACLE, lambda *_, **__: (None, None))
     torch.manual_seed(0)
     choice.summary.said.clear()
     workspace.init_workspace_manager(torch.device(DEVICE))

@@ -20,6 +20,7 @@ _STORED_AS = {
     "uint8": (torch.uint8,),
     "int4": (torch.uint8,),
     "mxfp4": (torch.uint8,),
+    "nvfp4": (torch.uint8,),
 }
 
 
@@ -33,6 +34,7 @@ class Matrices(NamedTuple):
     block: Sequence[int] | None = None
     format: str | None = None
     offset: tuple[int, int] = (0, 0)
+    global_scale: Tensor | None = None
 
     def weight(self, name: str) -> Weight:
         _check_storage(f"{name}.data", self.data, self.format)
@@ -85,9 +87,11 @@ class Gating(NamedTuple):
     beta: float | Tensor = 0.0
     limit: float | Tensor | None = None
     clamp: str = "input"
+    gate_cap: float | None = None
+    up_cap: float | None = None
 
     def given(self, **numbers: Any) -> "Gating":
-        """With those of alpha, beta and limit that are not None."""
+        """With those of the numbers that are not None."""
         known = {name: value for name, value in numbers.items() if value is not None}
         return Gating(**(self._asdict() | known))
 

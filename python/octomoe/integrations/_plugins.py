@@ -10,6 +10,7 @@ import torch
 
 from octomoe import _native
 from octomoe.compat._errors import CALL
+from octomoe.weight import FIXED_SCALES
 
 TAKES = "octomoe takes %s: %s."
 LEAVES = "octomoe leaves %s to the engine: %s."
@@ -62,6 +63,34 @@ class Kept(Generic[T]):
 def shard_blocks(rank: int, shard: int, block: int) -> range:
     """The scale blocks that a rank's shard of an axis touches. Neighbours may share one."""
     return range(rank * shard // block, -(-(rank + 1) * shard // block))
+
+
+def as_every_ranks(
+    scales: torch.Tensor, name: str, axis: int, block: int, size: int, own: range, ranks: int
+) -> torch.Tensor:
+    """The engines' loaders take an equal share for each rank, so they get ours as every rank's.
+
+    `axis` of a checkpoint's scales runs along the intermediate `size`, in blocks of `block`.
+    """
+    blocks = -(-size // block)
+    if scales.dim() < 2 or scales.shape[axis] != blocks:
+        raise ValueError(
+            f"octomoe: {name} has shape {list(scales.shape)}, but needs {blocks} blocks of "
+            f"{block} along the intermediate size, {size}."
+        )
+    return torch.cat([scales.narrow(axis, own.start, len(own))] * ranks, axis)
+
+
+def multiplier(divisor: torch.Tensor) -> torch.Tensor:
+    """NVFP4's global scale, from the reciprocal that compressed-tensors stores."""
+    return divisor.float().reciprocal()
+
+
+def check_nvfp4(group_size: int, shard: int) -> None:
+    """`shard` is a rank's part of the intermediate size."""
+    (_, block), _ = FIXED_SCALES["nvfp4"]
+    leave_if(group_size != block, f"NVFP4's groups have {group_size} columns, not {block}")
+    leave_if(shard % block, f"a shard of {shard} columns would split NVFP4's groups of {block}")
 
 
 def is_on(variable: str) -> bool:

@@ -12,6 +12,8 @@ from octomoe.compat._description import Gating
 from octomoe.compat._errors import CALL, refuse, require
 from octomoe.compat._modes import GPT_OSS
 
+_SITU_GATE_CAP = 4.0  #: Where `gemm1_alpha` is None.
+
 
 class StandardTopKOutput(NamedTuple):
     topk_weights: Tensor
@@ -79,13 +81,20 @@ def gating_of(
     swiglu_limit: float | None,
     interleaved: bool,
 ) -> Gating:
-    """`interleaved` counts only with `alpha`."""
+    """`interleaved` counts only with "silu" and `alpha`. Other activations reuse its numbers."""
     arguments.choice(CALL, "activation", activation, KINDS)
     if activation != "silu" or not is_gated:
+        gating = Gating(activation, "gate_up" if is_gated else "ungated")
+        if activation == "situ":
+            require("is_gated", is_gated, True, '"situ" has a gate')
+            gating = gating._replace(gate_cap=_SITU_GATE_CAP).given(gate_cap=alpha, up_cap=limit)
+            alpha = limit = None
+        elif activation == "relu2" and not is_gated:
+            gating, limit = gating.given(gate_cap=limit), None
         numbers = {"gemm1_alpha": alpha, "gemm1_beta": beta, "gemm1_limit": limit}
         for name, value in (numbers | {"swiglu_limit": swiglu_limit}).items():
             require(name, value, None, 'it belongs to gated "silu"')
-        return Gating(activation, "gate_up" if is_gated else "ungated")
+        return gating
     if limit is None:
         if alpha is not None:
             refuse("gemm1_limit", None, "a number with gemm1_alpha")

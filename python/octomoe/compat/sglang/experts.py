@@ -23,6 +23,8 @@ _NAMES = ENGINE_NAMES | {
     "gate.bias": "b1",
     "down.bias": "b2",
     "activation.alpha": "gemm1_alpha",
+    "activation.gate_cap": "the cap (gemm1_alpha for situ, gemm1_limit for relu2)",
+    "activation.up_cap": "gemm1_limit",
     "activation.limit": "gemm1_limit",
 }
 

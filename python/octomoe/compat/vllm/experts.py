@@ -11,7 +11,11 @@ from octomoe.compat._description import Gating, Matrices, Stack
 from octomoe.compat._errors import ENGINE_NAMES, look_up, refuse, require, reworded, shaped
 from octomoe.compat.vllm.config import gating_of, quantized
 
-_NAMES = ENGINE_NAMES | {"num_experts": "global_num_experts"}
+_NAMES = ENGINE_NAMES | {
+    "num_experts": "global_num_experts",
+    "gate_up.global_scale": "quant_config.g1_alphas",
+    "down.global_scale": "quant_config.g2_alphas",
+}
 
 
 @reworded(_NAMES)

@@ -95,7 +95,6 @@ def _check(layer: Any) -> None:
 
 
 def _gating_of(config: Any) -> Gating:
-    leave_if(config.activation == "situ", "octomoe has no kernel for the activation 'situ'")
     numbers = (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit, config.swiglu_limit)
     with _plugins.leaving_if_refused():
         return gating_of(config.activation, config.is_gated, *numbers, config.gate_up_interleaved)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from octomoe import _packing
 from octomoe.compat._description import Matrices
-from octomoe.integrations._plugins import leave_if, shard_blocks
+from octomoe.integrations._plugins import as_every_ranks, leave_if, multiplier, shard_blocks
 from octomoe.integrations.sglang.schemes import Scheme
 from octomoe.weight import quantize
 
@@ -33,6 +33,8 @@ def adapt(layer: Any, scheme: Scheme) -> None:
         for scale in _both(layer, scheme.scale):
             if scale.dtype == torch.float32:  # DeepSeek-V4's, which the checkpoint has as E8M0.
                 scale.data = torch.ones_like(scale, dtype=torch.float8_e8m0fnu)
+    elif scheme.format == "nvfp4":
+        _adapt_nvfp4(layer, scheme)
     elif scheme.format == "fp8":
         for data in _both(layer, scheme.data):
             data.data.zero_()  # Some loaders have the layer checked for NaN before they load.
@@ -58,14 +60,16 @@ def matrices(layer: Any, scheme: Scheme) -> tuple[Matrices, Matrices]:
     """Views of the parameters as they are now."""
 
     def describe(prefix: str, offset: tuple[int, int]) -> Matrices:
-        data, scale, zero, bias = (
+        data, scale, zero, bias, overall = (
             name and getattr(layer, f"{prefix}_{name}").data for name in _roles(layer, scheme)
         )
         if scheme.is_online and data.dtype != _FP8:
             return Matrices(data, bias=bias)
         if scheme.format == "mxfp4":
             data = data.view(torch.uint8)
-        return Matrices(data, scale, zero, bias, scheme.block, scheme.format, offset)
+        if overall is not None and overall.shape[1:] == (1,):  # Without a gate.
+            overall = overall[:, 0]
+        return Matrices(data, scale, zero, bias, scheme.block, scheme.format, offset, overall)
 
     # SGLang pads MXFP4's shards to whole blocks.
     rows, cols = scheme.block if scheme.block and scheme.format != "mxfp4" else (1, 1)
@@ -75,7 +79,8 @@ def matrices(layer: Any, scheme: Scheme) -> tuple[Matrices, Matrices]:
 
 def _roles(layer: Any, scheme: Scheme) -> tuple[Any, ...]:
     has_bias = layer.with_bias and hasattr(layer, "w2_weight_bias")
-    return scheme.data, scheme.scale, scheme.zero, "weight_bias" if has_bias else None
+    bias = "weight_bias" if has_bias else None
+    return scheme.data, scheme.scale, scheme.zero, bias, scheme.global_scale
 
 
 def _both(layer: Any, name: str | None) -> list[Any]:
@@ -110,7 +115,7 @@ def _grids(layer: Any, scheme: Scheme) -> Shapes:
 
 
 def _loading_blocks(layer: Any, scheme: Scheme, loader: Loader) -> Loader:
-    """SGLang's loader takes an equal share for each rank, so it gets ours as every rank's."""
+    """A loader for scales, which gives this rank every block that its shard touches."""
     if layer.moe_tp_size == 1 or layer.use_presharded_weights:
         return loader
 
@@ -120,18 +125,31 @@ def _loading_blocks(layer: Any, scheme: Scheme, loader: Loader) -> Loader:
         axis = -1 if shard_id == "w2" else -2
         size = _block_sizes(layer, scheme)[axis]
         if size > 1:
-            blocks = -(-layer.intermediate_size_per_partition * layer.moe_tp_size // size)
-            if loaded_weight.dim() < 2 or loaded_weight.shape[axis] != blocks:
-                raise ValueError(
-                    f"octomoe: {weight_name} has shape {list(loaded_weight.shape)}, but needs "
-                    f"{blocks} blocks of {size} along the intermediate size."
-                )
-            own = _own_blocks(layer, size)
-            share = loaded_weight.narrow(axis, own.start, len(own))
-            loaded_weight = torch.cat([share] * layer.moe_tp_size, axis)
+            ranks, own = layer.moe_tp_size, _own_blocks(layer, size)
+            whole = layer.intermediate_size_per_partition * ranks
+            loaded_weight = as_every_ranks(
+                loaded_weight, weight_name, axis, size, whole, own, ranks
+            )
         loader(param, loaded_weight, weight_name, shard_id, *a, **k)
 
     return load
+
+
+def _converting(loader: Loader, convert: Converter) -> Loader:
+    def load(param: Tensor, loaded_weight: Tensor, *a: Any, **k: Any) -> None:
+        loader(param, convert(loaded_weight.to(param.device)), *a, **k)
+
+    return load
+
+
+def _adapt_nvfp4(layer: Any, scheme: Scheme) -> None:
+    is_swapped = getattr(layer.quant_method, "load_up_proj_weight_first", False)
+    leave_if(is_swapped, "SGLang loads up before gate for its NVFP4 runner")
+    for scale in _both(layer, scheme.scale):
+        scale.data.zero_()  # As for FP8's codes.
+    if scheme.global_scale == "weight_global_scale":
+        for overall in _both(layer, scheme.global_scale):
+            overall.weight_loader = _converting(overall.weight_loader, multiplier)
 
 
 def _restore_blocks(layer: Any, scheme: Scheme) -> None:
@@ -173,10 +191,16 @@ def _load_unquantised(layer: Any, scheme: Scheme) -> None:
         vars(scale).update(weight_loader=load_scale, quant_method="group")
 
 
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 def _converters(packing: str | None, bits: int) -> tuple[Converter, Converter, Converter]:
     """For a matrix's codes, scales and zero points."""
     if packing == "compressed-tensors":
-        return _packing.as_bytes, lambda scales: scales, _packing.compressed_zeros
+        return _packing.as_bytes, _same, _packing.compressed_zeros
+    if packing == "w4afp8":  # Two's complement: flipping a code's top bit adds the zero point.
+        return lambda codes: codes.view(torch.uint8) ^ 0x88, _same, _same
     if packing == "awq":
         return _packing.awq_codes, torch.t, _packing.awq_zeros
     zeros = functools.partial(_packing.gptq_zeros, bits=bits, v2=packing == "gptq_v2")
@@ -184,7 +208,7 @@ def _converters(packing: str | None, bits: int) -> tuple[Converter, Converter, C
 
 
 def _replace_words(layer: Any, scheme: Scheme) -> None:
-    """SGLang would hold these transposed, and repack them for Marlin."""
+    """SGLang would hold these transposed, or repack them for its kernels."""
     leave_if(layer.with_bias, "SGLang loads no biases beside integer weights")
     empty = getattr(layer, f"w2_{scheme.data}").new_empty(0)
     # Checkpoints also have tensors that say nothing new, for which models expect a parameter.
@@ -195,10 +219,7 @@ def _replace_words(layer: Any, scheme: Scheme) -> None:
     def add(name: str | None, shapes: Shapes, dtype: torch.dtype, convert: Converter) -> None:
         loader = layer.weight_loader
         loader = loader if name == scheme.data else _loading_blocks(layer, scheme, loader)
-
-        def load(param: Tensor, loaded_weight: Tensor, *a: Any, **k: Any) -> None:
-            loader(param, convert(loaded_weight.to(param.device)), *a, **k)
-
+        load = _converting(loader, convert)
         for prefix, shape in zip(_PREFIXES, shapes, strict=True):
             _add(layer, f"{prefix}_{name}", empty.new_zeros(shape, dtype=dtype), load)
 
@@ -211,8 +232,8 @@ def _replace_words(layer: Any, scheme: Scheme) -> None:
     shapes = [(*grid[:2], width // in_byte) for grid, width in zip(grids, widths, strict=True)]
     add(scheme.data, shapes, torch.uint8, codes)
     # AWQ's and GPTQ's scales are FP16, which a model that runs in BF16 would round.
-    is_compressed = scheme.packing == "compressed-tensors"
-    add(scheme.scale, grids, layer.params_dtype if is_compressed else torch.float16, scales)
+    dtypes = {"compressed-tensors": layer.params_dtype, "w4afp8": torch.float32}
+    add(scheme.scale, grids, dtypes.get(str(scheme.packing), torch.float16), scales)
     if scheme.zero:
         shapes = [(experts, rows // in_byte, groups) for experts, rows, groups in grids]
         add(scheme.zero, shapes, torch.uint8, zeros)

@@ -48,8 +48,10 @@ def _method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
 
 def _ours(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
     _check(layer, moe)
+    swiglu = (moe.swiglu_alpha, moe.swiglu_beta, moe.swiglu_limit)
+    situ = (moe.activation_situ_beta, moe.activation_situ_linear_beta)
     with _plugins.leaving_if_refused():
-        gating = gating_of(moe.activation, moe.swiglu_alpha, moe.swiglu_beta, moe.swiglu_limit)
+        gating = gating_of(moe.activation, *swiglu, *situ)
     try:
         with skip_checkpoint_backend_selection():  # vLLM may have no kernel of its own for it.
             own = _own_method(layer, prefix, quant_config, moe)

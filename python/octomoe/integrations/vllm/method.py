@@ -88,7 +88,7 @@ class Method(FusedMoEMethodBase):
         return Stack(
             *weights.matrices(layer, self.scheme),
             self.gating,
-            "auto",
+            self.scheme.precision,
             expert_map=layer.expert_map,
             batch_invariant=self._batch_invariant,
         ).experts()

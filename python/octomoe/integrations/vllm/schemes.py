@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octomoe import _packing
-from octomoe.integrations._plugins import Unsupported, leave_if
+from octomoe.integrations._plugins import Unsupported, check_nvfp4, leave_if, multiplier
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,17 @@ class Scheme:
     data: Stored = Stored("weight")
     scale: Stored = Stored("weight_scale")
     zero: Stored | None = None
+    global_scale: Stored | None = None
     scale_dtype: torch.dtype | None = torch.float32  #: None is the model's.
     unused: tuple[str, ...] = ()  #: In the checkpoint, and so offered to the loader, but not kept.
     may_have_bias: bool = False  #: Even where the model has none.
+    precision: str = "auto"
 
     def __str__(self) -> str:
         if self.format is None:
             return "unquantised weights"
-        return f"{self.format} weights with a scale for each {self.scales}"
+        fast = ", and 8-bit activations where they are faster" * (self.precision == "fast")
+        return f"{self.format} weights with a scale for each {self.scales}{fast}"
 
 
 def _e8m0(scale: Tensor) -> Tensor:
@@ -48,6 +51,32 @@ _MXFP4 = Scheme(
 )
 _PACKED_MXFP4 = replace(_MXFP4, data=Stored("weight_packed"))
 _MXFP8 = replace(_MXFP4, format="fp8")
+_NVFP4 = Scheme("nvfp4", "block", (1, 16), scale_dtype=torch.float8_e4m3fn)
+
+
+def _with_activations(scheme: Scheme, declared: object) -> Scheme:
+    """For four-bit weights, "auto" would keep 16-bit activations whatever is declared."""
+    return scheme if declared is None else replace(scheme, precision="fast")
+
+
+def _mxfp4(scheme: Scheme, method: Any) -> Scheme:
+    """The key is the model's, or that of `--quantization-config.moe.activation`."""
+    return _with_activations(scheme, getattr(method, "activation_key", None))
+
+
+def _modelopt_nvfp4(method: Any) -> Scheme:
+    check_nvfp4(method.quant_config.group_size, method.moe.intermediate_size_per_partition)
+    return replace(_NVFP4, global_scale=Stored("weight_scale_2"), unused=_INPUT_SCALE)
+
+
+def _compressed_nvfp4(method: Any) -> Scheme:
+    check_nvfp4(method.group_size, method.moe.intermediate_size_per_partition)
+    return replace(
+        _NVFP4,
+        data=Stored("weight_packed"),
+        global_scale=Stored("weight_global_scale", multiplier),
+        unused=("input_global_scale",) * (not method.use_a16),
+    )
 
 
 def _block(method: Any) -> tuple[int, int] | None:
@@ -83,13 +112,14 @@ def _integers(bits: int, group_size: int | None, **fields: Any) -> Scheme:
 def _compressed_integers(method: Any) -> Scheme:
     weights = method.weight_quant
     leave_if(weights.actorder == "group", "the scales' groups are scattered (activation order)")
-    return _integers(
+    scheme = _integers(
         weights.num_bits,
         weights.group_size,
         data=Stored("weight_packed", _packing.as_bytes),
         zero=None if weights.symmetric else Stored("weight_zero_point", _packing.compressed_zeros),
         unused=("weight_shape",),
     )
+    return _with_activations(scheme, method.input_quant)
 
 
 def _transposed(
@@ -134,14 +164,16 @@ _SCHEMES: dict[str, Scheme | Callable[[Any], Scheme]] = {
     "Fp8PtpcOnlineMoEMethod": functools.partial(_online_fp8, "channel"),
     "ModelOptFp8MoEMethod": Scheme("fp8", "tensor", unused=_INPUT_SCALE),
     "ModelOptMxFp8FusedMoE": _MXFP8,
-    "Mxfp4MoEMethod": _MXFP4,
-    "GptOssMxfp4MoEMethod": _MXFP4,
-    "PackedMxfp4MoEMethod": _PACKED_MXFP4,
+    "ModelOptNvFp4FusedMoE": _modelopt_nvfp4,
+    "Mxfp4MoEMethod": functools.partial(_mxfp4, _MXFP4),
+    "GptOssMxfp4MoEMethod": functools.partial(_mxfp4, _MXFP4),
+    "PackedMxfp4MoEMethod": functools.partial(_mxfp4, _PACKED_MXFP4),
     "CompressedTensorsW8A8Fp8MoEMethod": functools.partial(_compressed_w8a8, "fp8"),
     "CompressedTensorsW8A8Int8MoEMethod": functools.partial(_compressed_w8a8, "int8"),
     "CompressedTensorsW8A8Mxfp8MoEMethod": _MXFP8,
-    "CompressedTensorsW4A4Mxfp4MoEMethod": _PACKED_MXFP4,
-    "CompressedTensorsW4A8Mxfp4MoEMethod": _PACKED_MXFP4,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": functools.partial(_mxfp4, _PACKED_MXFP4),
+    "CompressedTensorsW4A8Mxfp4MoEMethod": functools.partial(_mxfp4, _PACKED_MXFP4),
+    "CompressedTensorsW4A4Nvfp4MoEMethod": _compressed_nvfp4,
     "CompressedTensorsWNA16MoEMethod": _compressed_integers,
     "CompressedTensorsW4A8Fp8MoEMethod": _compressed_integers,
     "AutoAWQMoEMethod": _awq,

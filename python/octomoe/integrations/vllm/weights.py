@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from octomoe.compat._description import Matrices
-from octomoe.integrations._plugins import shard_blocks
+from octomoe.integrations._plugins import as_every_ranks, shard_blocks
 from octomoe.integrations.vllm.schemes import Scheme, Stored
 from octomoe.weight import CODE_DTYPES, FOUR_BIT
 
@@ -56,6 +56,9 @@ def create(
         steps = [functools.partial(_own_scales, moe, scheme.block)] if scheme.block else []
         more = loading(scheme.scale, *steps) | {"quant_method": scheme.scales}
         add(f"{name}_{scheme.scale.name}", grid, scheme.scale_dtype or dtype, **more)
+        if overall := scheme.global_scale:
+            own = loading(overall) | {"quant_method": "tensor"}
+            add(f"{name}_{overall.name}", (halves,) * (name == "w13"), torch.float32, **own)
         if scheme.zero:
             more |= loading(scheme.zero, *steps)
             add(f"{name}_{scheme.zero.name}", (rows // codes_in_byte, grid[1]), torch.uint8, **more)
@@ -65,12 +68,14 @@ def matrices(layer: Any, scheme: Scheme) -> tuple[Matrices, Matrices]:
     """Gate and up's, and down's, as the parameters are now."""
 
     def describe(name: str, offset: tuple[int, int]) -> Matrices:
-        data, scale, zero, bias = (
-            getattr(layer, f"{name}_{tensor.name}", None) if tensor else None
-            for tensor in (scheme.data, scheme.scale, scheme.zero, Stored("bias"))
+        stored = (scheme.data, scheme.scale, scheme.zero, Stored("bias"), scheme.global_scale)
+        data, scale, zero, bias, overall = (
+            getattr(layer, f"{name}_{tensor.name}", None) if tensor else None for tensor in stored
         )
         assert data is not None
-        return Matrices(data, scale, zero, bias, scheme.block, scheme.format, offset)
+        if overall is not None and overall.shape[1:] == (1,):  # Without a gate.
+            overall = overall[:, 0]
+        return Matrices(data, scale, zero, bias, scheme.block, scheme.format, offset, overall)
 
     moe = layer.moe_config
     start = moe.tp_rank * moe.intermediate_size_per_partition
@@ -94,18 +99,19 @@ def _own_blocks(moe: Any, size: int) -> range:
 
 
 def _own_scales(moe: Any, block: tuple[int, int], scales: Tensor, name: str, shard: str) -> Tensor:
-    """vLLM's loader takes an equal share for each rank, so it gets ours as every rank's."""
     axis = -1 if shard == "w2" else -2
     if shard not in ("w1", "w2", "w3") or block[axis] == 1:  # gpt-oss cuts its own shards.
         return scales
-    blocks = -(-moe.intermediate_size // block[axis])
-    if scales.dim() < 2 or scales.shape[axis] != blocks:
-        raise ValueError(
-            f"octomoe: {name} has shape {list(scales.shape)} in the checkpoint, but needs "
-            f"{blocks} blocks along the intermediate size, {moe.intermediate_size}."
-        )
     own = _own_blocks(moe, block[axis])
-    return torch.cat([scales.narrow(axis, own.start, len(own))] * moe.tp_size, axis)
+    return as_every_ranks(scales, name, axis, block[axis], moe.intermediate_size, own, moe.tp_size)
+
+
+def _by_shard(moe: Any, tensor: Tensor, name: str, shard: str) -> list[tuple[str, Tensor]]:
+    """Llama 4 hands over gate's and up's scales in one, as gate's, if ModelOpt wrote them."""
+    is_scale = shard == "w1" and moe.is_act_and_mul and name.endswith("w13_weight_scale")
+    if is_scale and tensor.dim() == 3 and tensor.shape[1] == 2 * moe.intermediate_size:
+        return list(zip(("w1", "w3"), tensor.chunk(2, 1), strict=True))
+    return [(shard, tensor)]
 
 
 def _loader(layer: Any, steps: tuple[_Step, ...] | None) -> Callable[..., Any]:
@@ -126,8 +132,9 @@ def _loader(layer: Any, steps: tuple[_Step, ...] | None) -> Callable[..., Any]:
             loaded_weight = loaded_weight.to(param.device)
             for step in steps:
                 loaded_weight = step(loaded_weight, weight_name, shard_id)
-        arguments = (param, loaded_weight, weight_name, shard_id, expert_id, return_success)
-        return layer.weight_loader(*arguments)
+        for shard, part in _by_shard(layer.moe_config, loaded_weight, weight_name, shard_id):
+            done = layer.weight_loader(param, part, weight_name, shard, expert_id, return_success)
+        return done
 
     vars(load)["supports_moe_loading"] = True
     return types.MethodType(load, layer)  # vLLM lets go of a layer that only its methods hold.
