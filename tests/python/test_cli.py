@@ -37,6 +37,7 @@ def test_bench_prints_a_table_and_writes_version_1(octomoe, tmp_path, device):
         "routing",
         "from_logits",
         "precision",
+        "asked_precision",
         "touched_bytes",
         "operations",
         "read_us",
@@ -49,6 +50,25 @@ def test_bench_prints_a_table_and_writes_version_1(octomoe, tmp_path, device):
     for timing in (cell["ours"], *cell["peers"]):
         assert timing["us"] > 0
         assert 0 < timing["error"] < 0.08  # The peers compute the same layer.
+
+
+def test_the_default_layers_and_the_older_names():
+    formats = [shapes.named(name).format for name in shapes.DEFAULT_SHAPES["cuda"]]
+    assert formats == ["fp8", "fp8", "fp8", "mxfp4", "mxfp4", "int4", "nvfp4"]
+    for name in ("mixtral-tp2", "mixtral22-tp2", "kimi-k2-tp8", "qwen3-30b"):
+        assert shapes.named(name).format == "fp8"
+
+
+def test_bench_takes_each_precision_that_a_layer_has(octomoe, monkeypatch, device):
+    for format in ("int4", "bf16"):
+        shape = shapes.Shape(format, 8, 8, 2, 256, 256, format=format)
+        monkeypatch.setitem(shapes.SHAPES, format, shape)
+    options = ["--tokens", "300", "--device", device, "--precision", "a16,a8", "--no-peers"]
+    _, output = octomoe("bench", "--shape", "int4", "--shape", "bf16", *options, "--json")
+    cells = json.loads(output.out)["cells"]
+    found = [(cell["shape"]["name"], cell["asked_precision"], cell["precision"]) for cell in cells]
+    assert found == [("int4", "a16", "a16"), ("int4", "a8", "a8"), ("bf16", "a16", "a16")]
+    assert "bf16 is left out: " in output.err
 
 
 def test_bench_writes_no_file_unasked(octomoe, tmp_path):
@@ -133,6 +153,10 @@ def test_bench_prints_json(octomoe, tmp_path):
         ([*SMALL, "--local-experts", "9"], "local_experts is 9"),
         ([*SMALL, "--scales", "row"], "scales is 'row'"),
         ([*SMALL, "--precision", "a4"], "precision is 'a4'"),
+        ([*SMALL, "--precision", "a8", "--format", "bf16"], 'precision is "a8"'),
+        (["--against", "--backends", "auto,x"], "backends is 'auto,x'"),
+        (["--backends", "auto"], "only --against takes it"),
+        (["--quick"], "only --engine takes it"),
         (["--routing", "even"], "routing is 'even'"),
         (["--plot", "r.txt"], "must end in .png or .svg"),
         (["--plot", "missing/r.png"], "plot is 'missing/r.png'"),
@@ -174,7 +198,8 @@ def test_tune_refuses(octomoe, tmp_path, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("format", "weight_bytes"), [("bf16", 2), ("int8", 1), ("int4", 9 / 16), ("mxfp4", 17 / 32)]
+    ("format", "weight_bytes"),
+    [("bf16", 2), ("int8", 1), ("int4", 9 / 16), ("mxfp4", 17 / 32), ("nvfp4", 9 / 16)],
 )
 def test_bench_in_another_format(octomoe, device, format, weight_bytes):
     status, output = octomoe(

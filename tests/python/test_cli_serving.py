@@ -1,22 +1,25 @@
 """`octomoe bench --engine`, but for the engine itself, which tests/engines starts."""
 
 import json
+import sys
 
 import pytest
 import torch
 from rich.console import Console
 
+from octomoe.bench.serving import comparison
 from octomoe.bench.serving.comparison import Comparison, Figures, write_model
 from octomoe.checkpoint.files import Files
+from octomoe.checkpoint.storage import Storage
 from octomoe.cli.serving import table
 
 TEXT = {"num_hidden_layers": 3, "layer_types": ["a", "b", "c"], "eos_token_id": [1, 2, 3]}
 
 
-def written(tmp_path, config, layers):
+def written(tmp_path, config, layers, format=None):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (folder := tmp_path / "cut").mkdir()
-    write_model(Files(str(tmp_path)), layers, folder)
+    write_model(Files(str(tmp_path)), layers, folder, format)
     return json.loads((folder / "config.json").read_text())
 
 
@@ -25,6 +28,42 @@ def test_layers_cuts_what_is_listed_by_layer(tmp_path, nest):
     config = nest(TEXT) | {"auto_map": {"AutoModel": "its.OwnCode"}}
     cut = TEXT | {"num_hidden_layers": 2, "layer_types": ["a", "b"]}
     assert written(tmp_path, config, 2) == nest(cut)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_a_format_is_that_of_the_routed_experts_alone(tmp_path, format):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    written(tmp_path, TEXT, None, format)
+    storage = Storage(Files(tmp_path / "cut"))
+    assert storage.declared().format == format
+    for other in ("mlp.shared_experts.up_proj", "mlp.gate", "self_attn.q_proj"):
+        assert storage.declared(f"model.layers.0.{other}").format == "bf16"
+
+
+#: In the engine's place: it counts the engines that have started by the time that it measures.
+WORKER = """
+import json, pathlib, sys
+folder, backend, result = pathlib.Path(sys.argv[1]), sys.argv[2], pathlib.Path(sys.argv[3])
+if sys.argv[5] == "13" and backend == "auto":
+    sys.exit("out of memory")
+result.touch()
+if sys.stdin.readline():
+    started = {backend: len(list(folder.glob("*/figures.json")))}
+    figures = dict(kernels=started, decode_ms={}, prefill_ms=1, start_s=2, kv_cache_bytes=3)
+    result.write_text(json.dumps(figures))
+"""
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_the_engines_start_in_turn_or_together(tmp_path, monkeypatch, quick):
+    monkeypatch.setattr(comparison, "_WORKER", (sys.executable, "-c", WORKER))
+    (tmp_path / "config.json").write_text(json.dumps(TEXT))
+    result = comparison.compare(Files(tmp_path), None, [1], {}, print, quick=quick)
+    assert (result.octomoe.kernels, result.engine.kernels) == ({"octomoe": 1 + quick}, {"auto": 2})
+    assert result.engine.start_s == (None if quick else 2)
+    assert table(result).row_count == (2 if quick else 4)
+    with pytest.raises(ValueError, match=r"(?s)--moe-backend auto.*out of memory"):
+        comparison.compare(Files(tmp_path), None, [13], {}, print, quick=quick)
 
 
 @pytest.mark.parametrize("layers", [0, 4])
@@ -39,6 +78,7 @@ def test_layers_must_be_the_models(tmp_path, layers):
         (["--engine", "other"], "engine is 'other', but must be vllm"),
         (["--engine", "vllm"], "--engine needs a model"),
         (["model", "--engine", "vllm", "--tokens", "5000"], "each is at most 4096"),
+        (["model", "--engine", "vllm", "--format", "fp8"], "with --engine must be one of int4"),
         (["--layers", "2"], "--engine"),
     ],
 )

@@ -33,6 +33,14 @@ def test_vllms_back_ends_are_right(cuda, from_logits, monkeypatch):
     assert names == {"vllm triton", "vllm octomoe"}
 
 
+@pytest.mark.parametrize(("precision", "rate"), [("a16", 1.0), ("a8", 2.0)])
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "int4"])
+def test_a_gpus_floor_has_the_rate_of_the_activations(monkeypatch, format, precision, rate):
+    monkeypatch.setattr(Floor, "_gpu_rate", lambda _, eight_bit: 2.0 if eight_bit else 1.0)
+    shape = dataclasses.replace(SHAPE, format=format)
+    assert Floor(torch.device("meta")).arithmetic_us(shape, precision, 8) == 8 / rate
+
+
 @pytest.mark.parametrize("library", peers.OPTIONAL["cpu"])
 @pytest.mark.filterwarnings("error:.* is left out of")
 def test_an_installed_cpu_peer_is_right(library):

@@ -35,8 +35,8 @@ class Floor:
         self._rates: dict[tuple[str, str] | bool, float] = {}
 
     def arithmetic_us(self, shape: Shape, precision: str, count: float) -> float:
-        """The time for that many operations, in the fastest arithmetic that the layer allows."""
-        on_cpu, eight_bit = self._device.type == "cpu", shape.format in ("fp8", "int8")
+        """The time for that many operations, with activations of the plan's `precision`."""
+        on_cpu, eight_bit = self._device.type == "cpu", precision == "a8"
         key = (shape.format, precision) if on_cpu else eight_bit
         if key not in self._rates:
             self._rates[key] = (

@@ -62,9 +62,15 @@ def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 class LayerBench:
     def __init__(
-        self, shape: Shape, device: torch.device, *, precision: str, against: Sequence[str] = ()
+        self,
+        shape: Shape,
+        device: torch.device,
+        *,
+        precision: str,
+        against: Sequence[str] = (),
+        backends: Sequence[str] = (),
     ) -> None:
-        """`against` names modules of `peers`."""
+        """`against` names modules of `peers`, and `backends` vLLM's, which are by default all."""
         self._shape = shape
         self._device = device
         self._copies = random_copies(shape, device, precision)
@@ -72,7 +78,7 @@ class LayerBench:
         self._on_cpu = (
             first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
         )
-        self._peers = peers.contenders(against, self._copies, shape)
+        self._peers = peers.contenders(against, self._copies, shape, backends)
 
     def measure(
         self,
@@ -128,4 +134,5 @@ class LayerBench:
             arithmetic_us=arithmetic_us,
             ours=time(Contender(plan.kernel, ours)),
             peers=list(time_peers()),
+            asked_precision=self._copies[0].precision,
         )

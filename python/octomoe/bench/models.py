@@ -135,6 +135,7 @@ def measure_layer(layer: om.Layer, name: str, tokens: int) -> Cell:
         arithmetic_us=limits.arithmetic_us(shape, plan.precision, statistics.fmean(operations)),
         ours=Timing(plan.kernel, microseconds_per_call(calls, device), error),
         peers=[],
+        asked_precision=experts.precision,
     )
 
 

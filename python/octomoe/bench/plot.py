@@ -12,15 +12,16 @@ from octomoe.bench.results import Results
 
 
 def draw(results: Results) -> Figure:
-    shapes = list(dict.fromkeys(cell.shape for cell in results.cells))
-    figure = Figure(figsize=(max(6, 2.4 * len(shapes)), 3.3), layout="constrained")
-    panels = figure.subplots(ncols=len(shapes), sharey=True, squeeze=False)[0]
+    layers = list(dict.fromkeys((cell.shape, cell.asked_precision) for cell in results.cells))
+    figure = Figure(figsize=(max(6, 2.4 * len(layers)), 3.3), layout="constrained")
+    panels = figure.subplots(ncols=len(layers), sharey=True, squeeze=False)[0]
     labels = list(dict.fromkeys(peer.name for cell in results.cells for peer in cell.peers))
     lines = {}
-    for panel, shape in zip(panels, shapes, strict=True):
-        cells = sorted(
-            (cell for cell in results.cells if cell.shape == shape), key=lambda cell: cell.tokens
+    for panel, (shape, asked) in zip(panels, layers, strict=True):
+        own = (
+            cell for cell in results.cells if (cell.shape, cell.asked_precision) == (shape, asked)
         )
+        cells = sorted(own, key=lambda cell: cell.tokens)
         ours = [(cell.tokens, cell.ours.us / cell.floor_us) for cell in cells]
         (lines["octomoe"],) = panel.plot(*zip(*ours, strict=True), "o-", zorder=3)
         for index, label in enumerate(labels, 1):
@@ -33,7 +34,7 @@ def draw(results: Results) -> Figure:
             if points:
                 (lines[label],) = panel.plot(*zip(*points, strict=True), f".--C{index}")
         panel.axhline(1, color="black", linewidth=0.8)
-        panel.set_title(shape.name, parse_math=False)
+        panel.set_title(shape.name + f", {asked}" * (asked != "auto"), parse_math=False)
         panel.set_xlabel("tokens")
         panel.set_xscale("log", base=4)
         panel.set_yscale("log", base=2)

@@ -32,6 +32,7 @@ class Cell:
     arithmetic_us: float
     ours: Timing  #: Named for its kernel.
     peers: list[Timing]
+    asked_precision: str = "auto"  #: The layer's option, from which its plan chose `precision`.
 
     @property
     def floor_us(self) -> float:

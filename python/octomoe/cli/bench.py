@@ -1,6 +1,8 @@
 """`octomoe bench`: layers against batch sizes, beside the floor and other libraries."""
 
+import dataclasses
 import importlib.util
+import itertools
 import os
 from pathlib import Path
 from typing import Annotated
@@ -12,14 +14,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from octomoe.bench import machine, models, shapes
+from octomoe.bench import data, machine, models, shapes
 from octomoe.bench.floor import Floor
 from octomoe.bench.measure import LayerBench
 from octomoe.bench.peers import OPTIONAL, installed
+from octomoe.bench.peers.vllm import BACKENDS
 from octomoe.bench.results import Cell, Results, Timing
+from octomoe.bench.warming import warm_up
 from octomoe.checkpoint.files import Files
 from octomoe.cli import options
 from octomoe.cli.serving import bench_engine
+from octomoe.experts import PRECISIONS
 
 
 def bench(
@@ -28,7 +33,9 @@ def bench(
     shape: options.Shapes = None,
     tokens: options.Tokens = None,
     device: options.Device = "auto",
-    precision: options.Precision = "auto",
+    precision: Annotated[
+        str, typer.Option(help="auto, a16, a8 or fast; or several, such as a16,fast.")
+    ] = "auto",
     format: options.Format = None,
     routing: options.Routing = "uniform",
     from_logits: Annotated[bool, typer.Option("--from-logits", help="Time the top-k too.")] = False,
@@ -37,12 +44,22 @@ def bench(
         bool,
         typer.Option("--against", help="Time the installed serving engines' layers too."),
     ] = False,
+    backends: Annotated[
+        str | None,
+        typer.Option(help=f"With --against, only these of vLLM's: {', '.join(BACKENDS)}."),
+    ] = None,
     engine: Annotated[
         str | None, typer.Option(help="vllm: time the whole model there, with and without us.")
     ] = None,
     model_layers: Annotated[
         int | None, typer.Option("--layers", help="With --engine: only the first so many layers.")
     ] = None,
+    quick: Annotated[
+        bool,
+        typer.Option(
+            "--quick", help="With --engine: start both at once, with your caches. Both must fit."
+        ),
+    ] = False,
     output: Annotated[
         Path | None, typer.Option(dir_okay=False, help="A JSON file to write the results to.")
     ] = None,
@@ -61,28 +78,36 @@ def bench(
     """Time layers at several batch sizes, beside the hardware's floor and other libraries.
 
     A model gives its shape, from its config.json alone. With no model or shape, it takes the
-    first five shapes on a GPU, and qwen3-30b on the CPU. With --engine, the whole model generates,
-    with random weights.
+    first seven shapes on a GPU, and qwen3-30b on the CPU. With --engine, the whole model
+    generates, with random weights.
     """
     layers = options.layers(shape, experts, local_experts, top_k, hidden, intermediate, scales)
     if output is not None:
         _check_writable("output", output)
     if engine is not None:
         defaults = (device, precision, routing) == ("auto", "auto", "uniform")
-        if layers or format or plot or from_logits or against or not defaults:
+        if layers or plot or from_logits or against or backends or not defaults:
             raise ValueError(
-                "--engine takes only a model, --layers, --tokens, --output and --json."
+                "--engine takes only a model, --layers, --format, --quick, --tokens, --output and "
+                "--json."
             )
-        bench_engine(engine, model, model_layers, tokens, output, as_json=as_json)
+        bench_engine(
+            engine, model, model_layers, tokens, output, format=format, quick=quick, as_json=as_json
+        )
         return
     if model_layers is not None:
         raise ValueError(f"layers is {model_layers}, but only --engine takes it.")
+    if quick:
+        raise ValueError("--quick was given, but only --engine takes it.")
+    if backends is not None and not against:
+        raise ValueError(f"backends is {backends!r}, but only --against takes it.")
+    chosen = BACKENDS if backends is None else options.parse_choices("backends", backends, BACKENDS)
+    precisions = options.parse_choices("precision", precision, PRECISIONS)
     where = machine.select_device(device)
     if model is not None:
         layers.insert(0, models.shape_of(Files(model), format))
-    if not layers:
-        layers = [shapes.named(name) for name in shapes.DEFAULT_SHAPES[where.type]]
-    layers = [options.in_format(layer, format) for layer in layers]
+    layers = layers or [shapes.named(name) for name in shapes.DEFAULT_SHAPES[where.type]]
+    cases = _cases([options.in_format(layer, format) for layer in layers], precisions, where)
     sizes = shapes.DEFAULT_TOKENS[where.type] if tokens is None else options.parse_tokens(tokens)
     options.check_routing(routing)
     if plot is not None:
@@ -93,15 +118,20 @@ def bench(
     versions = _find_peers(where) if against else {}
     libraries = ["pytorch", *versions] if peers else list(versions)
     results = Results({**machine.describe(where), **versions}, [])
+    if where.type == "cuda" and "vllm" in versions:
+        typer.echo("Compiling vLLM's kernels", err=True)
+        warm_up(cases, sizes, where, chosen, from_logits=from_logits)
     limits = Floor(where)
     console = Console(stderr=True, markup=False)
     # Redrawn only between cells: a background thread would disturb the CPU timings.
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("", total=len(layers) * len(sizes))
-        for layer in layers:
+        task = progress.add_task("", total=len(cases) * len(sizes))
+        for layer, asked in cases:
             progress.update(task, description=f"{layer.name}: making weights", refresh=True)
-            layer_bench = LayerBench(layer, where, precision=precision, against=libraries)
+            layer_bench = LayerBench(
+                layer, where, precision=asked, against=libraries, backends=chosen
+            )
             for size in sizes:
                 step = f"{layer.name}, {size} tokens"
                 progress.update(task, description=step, refresh=True)
@@ -123,7 +153,27 @@ def bench(
     if as_json:
         typer.echo(results.to_json(), nl=False)
     else:
-        Console(markup=False, emoji=False, width=130).print(_table(results))
+        Console(markup=False, emoji=False, width=150).print(_table(results))
+
+
+def _cases(
+    layers: list[shapes.Shape], precisions: tuple[str, ...], device: torch.device
+) -> list[tuple[shapes.Shape, str]]:
+    """Each layer with each precision that its format has, found before any is measured."""
+    cases, refusals = [], []
+    for layer, precision in itertools.product(layers, precisions):
+        small = dataclasses.replace(layer, local_experts=1, hidden=128, intermediate=128)
+        try:
+            data.random_experts(small, device, precision).explain(1, layer.top_k)
+        except ValueError as error:
+            refusals.append(f"{layer.name} is left out: {error}")
+            if len(refusals) == len(layers) * len(precisions):
+                raise
+        else:
+            cases.append((layer, precision))
+    for refusal in refusals:
+        typer.echo(refusal, err=True)
+    return cases
 
 
 def _find_peers(device: torch.device) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -18,7 +19,7 @@ def _own(help_text: str) -> typer.models.OptionInfo:
 MODEL_HELP = "A checkpoint's folder, or its name on the Hub."
 Model = Annotated[str | None, typer.Argument(help=MODEL_HELP)]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[str, typer.Option(help="auto, a16 or a8.")]
+Precision = Annotated[str, typer.Option(help="auto, a16, a8 or fast.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 Shapes = Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(shapes.SHAPES)}.")]
 Tokens = Annotated[str | None, typer.Option(help="Batch sizes, such as 1,16,1024.")]
@@ -65,6 +66,16 @@ def in_format(layer: shapes.Shape, format: str | None) -> shapes.Shape:
 def check_routing(routing: str) -> None:
     if routing not in ROUTINGS:
         raise ValueError(f"routing is {routing!r}, but must be one of {', '.join(ROUTINGS)}.")
+
+
+def parse_choices(name: str, text: str, choices: Sequence[str]) -> tuple[str, ...]:
+    parts = tuple(dict.fromkeys(part.strip() for part in text.split(",")))
+    if not {*parts} <= {*choices}:
+        raise ValueError(
+            f"{name} is {text!r}, but must be one of {', '.join(choices)}, or several between "
+            "commas."
+        )
+    return parts
 
 
 def parse_tokens(text: str) -> tuple[int, ...]:

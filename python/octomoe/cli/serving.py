@@ -1,5 +1,6 @@
 """`octomoe bench MODEL --engine vllm`: a whole model, with and without us."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from octomoe._files import write_whole
-from octomoe.bench import machine
+from octomoe.bench import machine, quantization
 from octomoe.bench.peers import installed
 from octomoe.bench.serving.comparison import BATCHES, PREFILL, Comparison, Figures, compare
 from octomoe.checkpoint.files import Files
@@ -26,6 +27,8 @@ def bench_engine(
     tokens: str | None,
     output: Path | None,
     *,
+    format: str | None,
+    quick: bool,
     as_json: bool,
 ) -> None:
     if engine != "vllm":
@@ -35,6 +38,8 @@ def bench_engine(
     batches = BATCHES if tokens is None else options.parse_tokens(tokens)
     if max(batches) > _MOST_SEQUENCES:
         raise ValueError(f"tokens is {tokens!r}, but with --engine each is at most 4096.")
+    if format is not None:
+        quantization.four_bit(format)  # Which refuses any other.
     files = Files(model)
     if obstacle := machine.gpu_obstacle(0):
         raise ValueError(f"--engine needs a GPU, but {obstacle}.")
@@ -42,7 +47,8 @@ def bench_engine(
         raise ValueError("engine is 'vllm', but vLLM is not installed beside octomoe.")
     # It is not made current: a CUDA context here would take memory from the engine.
     described = {**machine.describe(torch.device("cuda", 0)), engine: versions[engine]}
-    result = compare(files, layers, batches, described, lambda text: typer.echo(text, err=True))
+    report = functools.partial(typer.echo, err=True)
+    result = compare(files, layers, batches, described, report, format=format, quick=quick)
     if output is not None:
         write_whole(output, result.to_json().encode())
     if as_json:
@@ -54,11 +60,12 @@ def bench_engine(
 def table(result: Comparison) -> Table:
     def rows(figures: Figures) -> dict[str, float]:
         decode = figures.decode_ms.items()
-        return {f"decode step, batch {batch}, ms": time for batch, time in decode} | {
-            f"prefill of {math.prod(PREFILL):,} tokens, ms": figures.prefill_ms,
-            "start-up, s": figures.start_s,
-            "KV cache, GiB": figures.kv_cache_bytes / 2**30,
-        }
+        known = {f"decode step, batch {batch}, ms": time for batch, time in decode}
+        known[f"prefill of {math.prod(PREFILL):,} tokens, ms"] = figures.prefill_ms
+        if figures.start_s is not None and figures.kv_cache_bytes is not None:
+            known["start-up, s"] = figures.start_s
+            known["KV cache, GiB"] = figures.kv_cache_bytes / 2**30
+        return known
 
     def kernels(figures: Figures) -> str:
         return ", ".join(f"{count} on {name}" for name, count in figures.kernels.items()) or "none"

@@ -28,10 +28,15 @@ def installed(device_type: str) -> dict[str, str]:
 
 
 def contenders(
-    libraries: Iterable[str], copies: Sequence[om.Experts], shape: Shape
+    libraries: Iterable[str],
+    copies: Sequence[om.Experts],
+    shape: Shape,
+    backends: Sequence[str] = (),
 ) -> list[Contender]:
+    """`backends` are vLLM's on a GPU, by default all."""
     found = []
     for library in libraries:
         with left_out_on_error(library, shape.name):
-            found += importlib.import_module(f"{__name__}.{library}").contenders(copies, shape)
+            module = importlib.import_module(f"{__name__}.{library}")
+            found += module.contenders(copies, shape, *[backends] * (library == "vllm"))
     return found

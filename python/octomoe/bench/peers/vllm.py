@@ -1,7 +1,9 @@
 """vLLM: its CPU kernel, or on a GPU its whole layer on each back end that takes the weights."""
 
+import contextlib
 import importlib
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -10,9 +12,11 @@ from octomoe.bench.data import Inputs
 from octomoe.bench.peers import packed_cpu
 from octomoe.bench.peers.contender import Contender, left_out_on_error
 from octomoe.bench.shapes import Shape
+from octomoe.weight import FOUR_BIT
 
-#: Those for Hopper, and our plugin.
+#: Its own choice, those for Hopper, and our plugin.
 BACKENDS = (
+    "auto",
     "triton",
     "deep_gemm",
     "cutlass",
@@ -23,27 +27,52 @@ BACKENDS = (
     "octomoe",
 )
 
+_HUMMING_INPUTS = "VLLM_HUMMING_INPUT_QUANT_CONFIG"
 
-def _on(backend: str, copies: Sequence[om.Experts], shape: Shape) -> Contender:
+
+@contextlib.contextmanager
+def _humming_inputs(*, in_fp8: bool) -> Iterator[None]:
+    """vLLM reads the variable both when it makes a layer and when it calls one."""
+    before = os.environ.pop(_HUMMING_INPUTS, None)
+    if in_fp8:
+        os.environ[_HUMMING_INPUTS] = '{"dtype": "float8e4m3"}'
+    try:
+        yield
+    finally:
+        os.environ.pop(_HUMMING_INPUTS, None)
+        if before is not None:
+            os.environ[_HUMMING_INPUTS] = before
+
+
+def _on(backend: str, copies: Sequence[om.Experts], shape: Shape, *, in_fp8: bool) -> Contender:
     from octomoe.bench.peers.vllm_layer import Layer  # It imports most of vLLM.
 
-    layers = [Layer(copy, shape, backend) for copy in copies]
+    with _humming_inputs(in_fp8=in_fp8):
+        layers = [Layer(copy, shape, backend) for copy in copies]
 
     def run(call: int, batch: Inputs, from_logits: bool) -> torch.Tensor:
         layer = layers[call % len(layers)]
-        if from_logits:
-            return layer.from_logits(batch.x, batch.logits)
-        return layer.from_ids(*batch[:3])
+        with _humming_inputs(in_fp8=in_fp8):
+            if from_logits or not layer.takes_ids:
+                return layer.from_logits(batch.x, batch.logits)
+            return layer.from_ids(*batch[:3])
 
-    return Contender(f"vllm {backend}", run)
+    chosen = f" ({layers[0].kernel})" if backend == "auto" else ""
+    return Contender(f"vllm {backend}{chosen}{' a8' * in_fp8}", run)
 
 
-def contenders(copies: Sequence[om.Experts], shape: Shape) -> list[Contender]:
+def contenders(
+    copies: Sequence[om.Experts], shape: Shape, backends: Sequence[str] = ()
+) -> list[Contender]:
+    """Four-bit weights get activations as wide as ours may be. Only Humming has 8-bit ones."""
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # Our results go to stdout.
     if not copies[0].down.data.is_cuda:
         importlib.import_module("vllm._custom_ops")  # Loads the kernels that this CPU can run.
         return [packed_cpu.contender("vllm", torch.ops._C, copies)]
+    in_fp8 = shape.format in FOUR_BIT and copies[0].precision in ("a8", "fast")
     found = []
-    for backend in BACKENDS:
-        with left_out_on_error(f"vllm {backend}", shape.name):
-            found.append(_on(backend, copies, shape))
+    for backend in backends or BACKENDS:
+        if backend == "humming" or not in_fp8:
+            with left_out_on_error(f"vllm {backend}", shape.name):
+                found.append(_on(backend, copies, shape, in_fp8=in_fp8))
     return found

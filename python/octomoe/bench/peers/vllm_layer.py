@@ -13,12 +13,14 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.plugins import load_general_plugins
+from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
 
 import octomoe as om
+from octomoe.bench import quantization
 from octomoe.bench.data import stacked_weights
-from octomoe.bench.serving.comparison import ENVIRONMENT
-from octomoe.bench.shapes import GROUP, Shape
+from octomoe.bench.serving.comparison import ENVIRONMENT, kernel_of
+from octomoe.bench.shapes import Shape
 
 _MOST_TOKENS = 16384
 _FOLDER = tempfile.TemporaryDirectory()
@@ -43,32 +45,20 @@ def _start() -> None:
     workspace.init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
 
 
-def _compressed(format: str, weights: dict[str, Any], inputs: dict[str, Any] | None) -> Any:
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"g": group}}
-
-
 def _quantization(shape: Shape) -> Any:
-    """vLLM's configuration for a checkpoint with such weights."""
-    format = shape.format
-    described: dict[str, Any] | None = None
-    if format == "bf16":
-        return None
-    if format == "mxfp4":
-        described = {"quant_method": "gpt_oss_mxfp4" if shape.gpt_oss else "mxfp4"}
-    elif format == "int4":
-        groups = {"num_bits": 4, "strategy": "group", "group_size": GROUP}
-        described = _compressed("pack-quantized", groups, None)
-    elif format in ("fp8", "int8") and shape.scales == "channel":
-        number = {"num_bits": 8, "type": "float" if format == "fp8" else "int"}
-        weights, inputs = {"strategy": "channel"}, {"strategy": "token", "dynamic": True}
-        described = _compressed(f"{number['type']}-quantized", number | weights, number | inputs)
-    elif format == "fp8":
-        block = {"weight_block_size": [128, 128]} if shape.scales == "block" else {}
-        described = {"quant_method": "fp8", "activation_scheme": "dynamic", **block}
-    if described is None:
-        raise ValueError(f"vLLM reads no {format} weights with a scale for each {shape.scales}")
-    return get_quantization_config(described["quant_method"]).from_config(described)
+    described = quantization.of_layer(shape)
+    return described and get_quantization_config(described["quant_method"]).from_config(described)
+
+
+def _sources(weight: om.Weight, *, is_plugin: bool) -> dict[str, Tensor | None]:
+    """By vLLM's names. The plugin inverts compressed-tensors' global scale as it is loaded."""
+    overall = weight.global_scale
+    return {
+        "weight": weight.data,
+        "weight_scale": weight.scale,
+        "weight_global_scale": overall if overall is None or is_plugin else 1 / overall,
+        "bias": weight.bias,
+    }
 
 
 def _place(target: Tensor, source: Tensor, parts: int) -> None:
@@ -93,7 +83,11 @@ class Layer:
         config.parallel_config.enable_expert_parallel = shape.local_experts < shape.experts
         config.kernel_config.moe_backend = backend
         object.__setattr__(config, "model_config", _NoModel())
-        with set_current_vllm_config(config), down.data.device:
+        with (
+            set_current_vllm_config(config),
+            set_default_torch_dtype(torch.bfloat16),
+            down.data.device,
+        ):
             self._layer = FusedMoEFactory(
                 shape.experts,
                 shape.top_k,
@@ -107,15 +101,21 @@ class Layer:
                 activation="swigluoai" if shape.gpt_oss else "silu",
             )
             routed = self._layer.routed_experts
+            is_plugin = type(routed.quant_method).__module__.startswith("octomoe.")
+            if backend == "octomoe" and not is_plugin:
+                raise ValueError("the plugin is not installed, or left the layer to the engine")
             for name, parameter in routed.named_parameters():
                 matrix, _, part = name.partition("_")
                 weight = gate_up if matrix == "w13" else down
-                tensors = {"weight": weight.data, "weight_scale": weight.scale, "bias": weight.bias}
+                tensors = _sources(weight, is_plugin=is_plugin)
                 source = tensors.get(part.removesuffix("_packed").removesuffix("_inv"))
                 if source is not None:
                     halves = weight is gate_up and experts.layout == "gate_up"
                     _place(parameter.data, source, 2 if halves else 1)
             routed.quant_method.process_weights_after_loading(routed)
+        self.kernel = kernel_of(routed)
+        #: A monolithic kernel of vLLM's, such as its default for gpt-oss, does its own top-k.
+        self.takes_ids = is_plugin or not routed.quant_method.is_monolithic
 
     def from_logits(self, x: Tensor, logits: Tensor) -> Tensor:
         with set_current_vllm_config(self._config), set_forward_context(None, self._config):

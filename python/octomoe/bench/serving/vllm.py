@@ -1,6 +1,7 @@
 """The process that starts vLLM on one back end and times it.
 
-Its arguments are a model's folder, a value for `--moe-backend`, the file to write, and batch sizes.
+Its arguments are a model's folder, a value for `--moe-backend`, the file to write, vLLM's further
+options as JSON, and batch sizes. Once started it makes that file, empty, and waits for a line.
 """
 
 import collections
@@ -20,7 +21,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from octomoe.bench.serving.comparison import PREFILL, Figures
+from octomoe.bench.serving.comparison import PREFILL, Figures, kernel_of
 from octomoe.bench.serving.weights import randomise
 
 _PROMPT_TOKENS = 32
@@ -111,18 +112,17 @@ def _kv_cache_bytes(worker: Any) -> int:
 
 
 def _kernels(model: torch.nn.Module) -> dict[str, int]:
-    def name(method: Any) -> str:
-        kind = type(method.moe_kernel.fused_experts if method.moe_kernel else method)
-        return "octomoe" if kind.__module__.startswith("octomoe.") else kind.__name__
-
     layers = (module for module in model.modules() if isinstance(module, RoutedExperts))
-    return dict(collections.Counter(name(layer.quant_method) for layer in layers))
+    return dict(collections.Counter(map(kernel_of, layers)))
 
 
-def main(folder: str, backend: str, result: str, *sizes: str) -> None:
+def main(folder: str, backend: str, result: str, options: str, *sizes: str) -> None:
     batches = [int(size) for size in sizes]
-    figures = Engine(Path(folder), backend, batches).measure(batches)
-    Path(result).write_text(json.dumps(dataclasses.asdict(figures)), encoding="utf-8")
+    engine = Engine(Path(folder), backend, batches, **json.loads(options))
+    Path(result).touch()
+    if sys.stdin.readline():
+        figures = dataclasses.asdict(engine.measure(batches))
+        Path(result).write_text(json.dumps(figures), encoding="utf-8")
 
 
 if __name__ == "__main__":

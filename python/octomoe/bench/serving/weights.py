@@ -35,7 +35,9 @@ def randomise(model: torch.nn.Module) -> None:
 
 
 def _fill(path: str, name: str, tensor: Tensor, scale: float) -> None:
-    if "weight_scale" in name or name.endswith("scales"):
+    if name.endswith(("global_scale", "scale_2")):  # NVFP4's, which may multiply or divide.
+        tensor.fill_(1)
+    elif "weight_scale" in name or name.endswith("scales"):
         if tensor.dtype in _E8M0:
             tensor.view(torch.uint8).fill_(127 + round(math.log2(scale)))
         else:
