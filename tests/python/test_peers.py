@@ -2,10 +2,12 @@
 
 import dataclasses
 import sys
+import types
 
 import pytest
 import torch
 
+import octomoe as om
 from octomoe.bench import machine, peers
 from octomoe.bench.data import random_experts
 from octomoe.bench.floor import Floor
@@ -16,10 +18,10 @@ from octomoe.bench.shapes import Shape
 SHAPE = Shape("half", 8, 4, 2, 256, 256)
 
 
-def timings(library, device, shape, **options):
+def timings(library, device, shape, precision="auto", backends=(), **options):
     if library not in peers.installed(device.type):
         pytest.skip(f"{library} is not installed")
-    bench = LayerBench(shape, device, precision="auto", against=[library])
+    bench = LayerBench(shape, device, precision=precision, against=[library], backends=backends)
     found = bench.measure(40, Floor(device), **options).peers
     assert all(0 < timing.error < 0.08 for timing in found)
     return {timing.name for timing in found}
@@ -31,6 +33,33 @@ def test_vllms_back_ends_are_right(cuda, from_logits, monkeypatch):
     monkeypatch.setattr("octomoe.bench.peers.vllm.BACKENDS", ("triton", "octomoe"))
     names = timings("vllm", torch.device(cuda), SHAPE, from_logits=from_logits)
     assert names == {"vllm triton", "vllm octomoe"}
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "int4", "nvfp4"])
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.* is left out of")
+def test_vllms_four_bit_peers_have_activations_as_wide_as_ours(cuda, format):
+    shape = Shape("whole", 8, 8, 2, 512, 256, format=format)
+    device, backends = torch.device(cuda), ("auto", "humming")
+    auto, humming = sorted(timings("vllm", device, shape, "a16", backends))
+    assert (auto.partition(" (")[0], humming) == ("vllm auto", "vllm humming")
+    if format != "nvfp4":
+        assert timings("vllm", device, shape, "a8", backends) == {"vllm humming a8"}
+
+
+def test_batch_sizes_share_a_reference(monkeypatch):
+    counts, reference = [], om.reference
+
+    def counted(experts, x, *routing):
+        counts.append(len(x))
+        return reference(experts, x, *routing)
+
+    monkeypatch.setattr(om, "reference", counted)
+    floor = types.SimpleNamespace(read_us=len, arithmetic_us=lambda *_: 1.0)
+    bench = LayerBench(SHAPE, torch.device("cpu"), precision="auto")
+    for tokens in (1, 4, 9, 40):
+        assert 0 < bench.measure(tokens, floor).ours.error < 0.01
+    assert counts == [1, 4]
 
 
 @pytest.mark.parametrize(("precision", "rate"), [("a16", 1.0), ("a8", 2.0)])

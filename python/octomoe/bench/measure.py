@@ -79,6 +79,22 @@ class LayerBench:
             first if device.type == "cpu" else data.copy_experts(first, torch.device("cpu"))
         )
         self._peers = peers.contenders(against, self._copies, shape, backends)
+        self._references: dict[tuple[str, int], tuple[list[torch.Tensor], torch.Tensor]] = {}
+
+    def _checked(
+        self, batches: list[data.Inputs], routing: str
+    ) -> tuple[data.Inputs, torch.Tensor]:
+        """A batch, and the reference for its first tokens, which all batch sizes share."""
+        count = min(len(batches[0].x), CHECKED_TOKENS)
+        if (routing, count) not in self._references:
+            # A batch may miss every local expert, and would then prove nothing.
+            held = self._shape.local_experts
+            best = max(batches, key=lambda batch: int((batch.ids[:count] < held).sum()))
+            first = [tensor[:count].clone() for tensor in best]
+            self._references[routing, count] = first, om.reference(self._on_cpu, *first[:3])
+        first, expected = self._references[routing, count]
+        pairs = zip(first, batches[0], strict=True)
+        return data.Inputs(*(torch.cat([own, rest[count:]]) for own, rest in pairs)), expected
 
     def measure(
         self,
@@ -90,12 +106,7 @@ class LayerBench:
     ) -> Cell:
         shape, device = self._shape, self._device
         batches = random_batches(shape, tokens, device, routing)
-        # A batch may miss every local expert, and would then prove nothing.
-        checked = max(
-            batches, key=lambda batch: int((batch.ids[:CHECKED_TOKENS] < shape.local_experts).sum())
-        )
-        expected = om.reference(self._on_cpu, *(tensor[:CHECKED_TOKENS] for tensor in checked[:3]))
-
+        checked, expected = self._checked(batches, routing)
         router = om.Router(shape.top_k)
 
         def ours(call: int, batch: data.Inputs, from_logits: bool) -> torch.Tensor:

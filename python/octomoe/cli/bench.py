@@ -1,6 +1,7 @@
 """`octomoe bench`: layers against batch sizes, beside the floor and other libraries."""
 
 import dataclasses
+import gc
 import importlib.util
 import itertools
 import os
@@ -142,6 +143,7 @@ def bench(
                 )
                 progress.advance(task)
             del layer_bench
+            gc.collect()  # vLLM's layers are in cycles.
 
     if output is not None:
         results.save(output)

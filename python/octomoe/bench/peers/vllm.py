@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 import torch
 
@@ -44,18 +45,25 @@ def _humming_inputs(*, in_fp8: bool) -> Iterator[None]:
             os.environ[_HUMMING_INPUTS] = before
 
 
-def _on(backend: str, copies: Sequence[om.Experts], shape: Shape, *, in_fp8: bool) -> Contender:
-    from octomoe.bench.peers.vllm_layer import Layer  # It imports most of vLLM.
+def imported(module: str = f"{__name__}_layer") -> ModuleType:
+    """By default that of its GPU layer, which imports most of vLLM."""
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # Our results go to stdout.
+    return importlib.import_module(module)
 
+
+def _on(backend: str, copies: Sequence[om.Experts], shape: Shape, *, in_fp8: bool) -> Contender:
     with _humming_inputs(in_fp8=in_fp8):
-        layers = [Layer(copy, shape, backend) for copy in copies]
+        layers = [imported().Layer(copy, shape, backend) for copy in copies]
 
     def run(call: int, batch: Inputs, from_logits: bool) -> torch.Tensor:
         layer = layers[call % len(layers)]
         with _humming_inputs(in_fp8=in_fp8):
-            if from_logits or not layer.takes_ids:
-                return layer.from_logits(batch.x, batch.logits)
-            return layer.from_ids(*batch[:3])
+            result: torch.Tensor = (
+                layer.from_ids(*batch[:3])
+                if layer.takes_ids and not from_logits
+                else layer.from_logits(batch.x, batch.logits)
+            )
+        return result
 
     chosen = f" ({layers[0].kernel})" if backend == "auto" else ""
     return Contender(f"vllm {backend}{chosen}{' a8' * in_fp8}", run)
@@ -65,9 +73,8 @@ def contenders(
     copies: Sequence[om.Experts], shape: Shape, backends: Sequence[str] = ()
 ) -> list[Contender]:
     """Four-bit weights get activations as wide as ours may be. Only Humming has 8-bit ones."""
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # Our results go to stdout.
     if not copies[0].down.data.is_cuda:
-        importlib.import_module("vllm._custom_ops")  # Loads the kernels that this CPU can run.
+        imported("vllm._custom_ops")  # Loads the kernels that this CPU can run.
         return [packed_cpu.contender("vllm", torch.ops._C, copies)]
     in_fp8 = shape.format in FOUR_BIT and copies[0].precision in ("a8", "fast")
     found = []
