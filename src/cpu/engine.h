@@ -19,6 +19,12 @@ inline constexpr int kBlockRows = 2 * kStripRows;
 inline constexpr int kMaxTileRows = 512;
 inline constexpr int kMaxTileInputs = 160;
 
+/// The fewest columns to a scale with which the BF16 kernels decode a matrix in registers.
+OCTOMOE_INLINE int least_streamed_block(const core::Matrix& matrix) {
+  if (core::facts_of(matrix.format).bits != 4) return 128;
+  return matrix.zeros.data != nullptr ? 32 : 16;
+}
+
 /// Up to kStripRows rows of one expert's matrix. There may be none.
 struct Strip {
   const core::Matrix* matrix;

@@ -73,7 +73,7 @@ const Engine& Level::engine_for(const core::Layer& layer, bool few_rows) const {
     return matrix->scales.constant_over_cols(core::kActivationBlock);
   };
   const auto has_fine_scales = [](const core::Matrix* matrix) {
-    return !matrix->scales.constant_over_cols(core::facts_of(matrix->format).bits == 4 ? 32 : 128);
+    return !matrix->scales.constant_over_cols(least_streamed_block(*matrix));
   };
   if (std::ranges::any_of(matrices, needs_fp32, &core::Matrix::format)) return *fp32;
   // With about a row for each expert, decoding in registers is up to 2.4 times as fast as panels.

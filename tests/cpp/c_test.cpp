@@ -17,7 +17,10 @@ static_assert(sizeof(octomoe_tensor) == 152 && sizeof(octomoe_weight) == 88 &&
               sizeof(octomoe_experts_options) == 120 && sizeof(octomoe_call_options) == 56 &&
               sizeof(octomoe_router_options) == 48 && sizeof(octomoe_plan) == 336);
 static_assert(OCTOMOE_INT64 == static_cast<int>(DType::int64) &&
-              OCTOMOE_FORMAT_MXFP4 == static_cast<int>(Format::mxfp4));
+              OCTOMOE_FORMAT_MXFP4 == static_cast<int>(Format::mxfp4) &&
+              OCTOMOE_FORMAT_NVFP4 == static_cast<int>(Format::nvfp4) &&
+              OCTOMOE_SITU == static_cast<int>(ActivationKind::situ) &&
+              OCTOMOE_PRECISION_FAST == static_cast<int>(Precision::fast));
 
 /// The same memory, described for both interfaces.
 template <class T>
@@ -134,6 +137,49 @@ TEST_F(CInterface, OptionsArrive) {
   const Both<double> same_exact(DType::fp64, {3, 32});
   reference(same, x.cpp, ids.cpp, weights.cpp, same_exact.cpp, same_call);
   EXPECT_EQ(exact.values, same_exact.values);
+}
+
+TEST_F(CInterface, GlobalScalesAndCapsArrive) {
+  const Both<std::uint8_t> block_scales(DType::fp8, {4, 32, 2});
+  each.values = {0.001F, 0.002F, 0.003F, 0.004F};
+  weight.format = OCTOMOE_FORMAT_NVFP4;
+  weight.scale = &block_scales.c;
+  weight.global_scale = &each.c;
+  options.activation = OCTOMOE_SITU;
+  options.gate_cap = 1;
+  options.up_cap = 2;
+  options.precision = OCTOMOE_PRECISION_FAST;
+  ASSERT_EQ(octomoe_quantize(&values.c, &weight, nullptr), OCTOMOE_OK) << octomoe_last_error();
+  ASSERT_EQ(create(), OCTOMOE_OK) << octomoe_last_error();
+  ASSERT_EQ(octomoe_router_create(2, nullptr, &router), OCTOMOE_OK);
+  ASSERT_EQ(octomoe_moe(&x.c, &logits.c, router, experts, &out.c, &workspace.c, nullptr, nullptr),
+            OCTOMOE_OK);
+
+  const Weight nvfp4{.data = codes.cpp,
+                     .scale = block_scales.cpp,
+                     .format = Format::nvfp4,
+                     .global_scale = each.cpp};
+  const Experts same(
+      nvfp4, nvfp4, nvfp4,
+      {.activation = {.kind = ActivationKind::situ, .gate_cap = 1.0F, .up_cap = 2.0F}});
+  moe(x.cpp, logits.cpp, Router(2), same, expected.cpp, workspace.cpp);
+  EXPECT_NE(out.values[0], 0);
+  EXPECT_EQ(out.values, expected.values);
+}
+
+TEST_F(CInterface, StructsOfTheFirstReleaseAreReadNoFurtherThanTheirSize) {
+  weight.size = 80;
+  weight.global_scale = &each.c;
+  options.size = 112;
+  options.gate_cap = options.up_cap = -1;
+  ASSERT_EQ(create(), OCTOMOE_OK) << octomoe_last_error();
+  ASSERT_EQ(octomoe_router_create(2, nullptr, &router), OCTOMOE_OK);
+  ASSERT_EQ(octomoe_moe(&x.c, &logits.c, router, experts, &out.c, &workspace.c, nullptr, nullptr),
+            OCTOMOE_OK);
+
+  const Experts same(cpp_weight, cpp_weight, cpp_weight);
+  moe(x.cpp, logits.cpp, Router(2), same, expected.cpp, workspace.cpp);
+  EXPECT_EQ(out.values, expected.values);
 }
 
 TEST_F(CInterface, SortsAndRunsGroups) {

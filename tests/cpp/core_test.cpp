@@ -7,8 +7,10 @@
 #include "core/divisor.h"
 #include "core/element.h"
 #include "core/formats/fp8.h"
+#include "core/formats/nvfp4.h"
 #include "core/layer.h"
 #include "core/routing.h"
+#include "cpu/nvfp4.h"
 
 namespace octomoe::core {
 namespace {
@@ -73,6 +75,18 @@ TEST(Rank, OrdersAsKeysDoWithNanLast) {
     previous = rank_of(key);
   }
   EXPECT_EQ(rank_of(-0.0F), rank_of(0.0F));
+}
+
+TEST(Nvfp4, TheCpusTablesHoldEveryScaleAndProductExactly) {
+  const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+  for (int byte = 0; byte < 256; ++byte) {
+    const float scale = fp8_to_float(byte);
+    EXPECT_TRUE(same(cpu::kNvfp4.scales[byte], scale)) << byte;
+    for (std::uint8_t code = 0; code < 16; ++code) {
+      const float product = bf16_to_float(cpu::kNvfp4.products[byte][code]);
+      EXPECT_TRUE(same(product, Nvfp4::decode(&code, 0) * scale)) << byte << " " << int{code};
+    }
+  }
 }
 
 }  // namespace

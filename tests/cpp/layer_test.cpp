@@ -145,10 +145,11 @@ INSTANTIATE_TEST_SUITE_P(Cpu, EveryIsa,
                                             ::testing::Values(Sizes{1, 256, 128}, Sizes{3, 7, 5},
                                                               Sizes{9, 129, 65}, Sizes{41, 65, 521},
                                                               Sizes{341, 531, 33})));
-INSTANTIATE_TEST_SUITE_P(Cpu, EveryIsaWithA8,
-                         ::testing::Combine(every_isa(), ::testing::Values(kFp8, kStorages[4]),
-                                            ::testing::Values(Sizes{21, 257, 257},
-                                                              Sizes{75, 641, 256})));
+INSTANTIATE_TEST_SUITE_P(
+    Cpu, EveryIsaWithA8,
+    ::testing::Combine(every_isa(),
+                       ::testing::Values(kFp8, kStorages[4], kStorages[6], kStorages[7]),
+                       ::testing::Values(Sizes{21, 257, 257}, Sizes{75, 641, 256})));
 
 TEST(Sort, AlignsEachExpertAndLeavesOutUnknownIds) {
   const Guarded<std::int32_t> ids(DType::int32, {3, 2});

@@ -43,7 +43,8 @@ inline constexpr Storage kStorages[] = {
     {"int8", Format::int8, DType::int8, 8, {1, 128}, DType::bf16},
     {"uint8", Format::uint8, DType::uint8, 8, {1, 64}, DType::fp32, true},
     {"int4", Format::int4, DType::uint8, 4, {1, 32}, DType::fp16, true},
-    {"mxfp4", Format::mxfp4, DType::uint8, 4, {1, 32}, DType::e8m0}};
+    {"mxfp4", Format::mxfp4, DType::uint8, 4, {1, 32}, DType::e8m0},
+    {"nvfp4", Format::nvfp4, DType::uint8, 4, {1, 16}, DType::fp8}};
 
 class RandomWeight {
  public:
@@ -64,6 +65,14 @@ class RandomWeight {
     };
     weight_.scale = grid(storage.scale_dtype);
     if (storage.zeros) weight_.zero = grid(DType::uint8);
+    if (storage.format == Format::nvfp4) {
+      const Tensor global = take(DType::fp32, 1, 1);
+      for (int expert = 0; expert < kExperts; ++expert) {
+        core::store_float(global.data, DType::fp32, expert,
+                          0.003F * static_cast<float>(expert + 1));
+      }
+      weight_.global_scale = Tensor::contiguous(global.data, DType::fp32, {kExperts});
+    }
     quantize(values.tensor(), weight_);
   }
 

@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "cpu/avx512/byte_tables.h"
+#include "cpu/nvfp4.h"
 #include "cpu/vector/ahead.h"
 #include "cpu/vector/decoders.h"
 
@@ -47,6 +48,9 @@ class Bf16Values {
         copy(columns, ahead);
       } else if constexpr (Codes::kBits == 8 && Codes::kZero == 0) {
         shared ? decode_bytes<Codes>(columns, ahead) : decode_any<Codes>(columns, ahead);
+      } else if constexpr (std::is_same_v<Codes, core::Nvfp4>) {
+        const bool whole_blocks = columns.scaled && scales.first_col == 0;
+        whole_blocks ? decode_nvfp4(columns, ahead) : decode_any<Codes>(columns, ahead);
       } else if constexpr (Codes::kBits == 4) {
         scales.constant_over_cols(kStepCols) ? decode_nibbles<Codes>(columns, ahead)
                                              : decode_any<Codes>(columns, ahead);
@@ -233,18 +237,50 @@ class Bf16Values {
     });
   }
 
-  template <class Table>
+  /// Each kStepCols columns of a row have two blocks, whose ready tables make one vector.
+  static void decode_nvfp4(const Columns& columns, Ahead& ahead) {
+    constexpr int kCols = core::Nvfp4::kBlockCols;
+    const Strip& strip = columns.strip;
+    const core::Scales& all = strip.matrix->scales;
+    const int blocks = core::ceil_div(columns.end - columns.begin, kCols);
+    // A row's last step may lack its second block, so the scales are copied beside zeros.
+    std::uint8_t scales[kStripRows][2 * kPanelWords / kCols];
+    static_assert(sizeof(scales[0]) == sizeof(__m256i));
+    for (int r = 0; r < strip.rows; ++r) {
+      const std::uint8_t* first = static_cast<const std::uint8_t*>(all.data) +
+                                  all.index(strip.expert, strip.first_row + r, columns.begin);
+      const bool dense = all.col_stride == 1;
+      _mm256_storeu_epi8(scales[r], _mm256_maskz_loadu_epi8(dense ? first_bits(blocks) : 0, first));
+      for (int block = 0; !dense && block < blocks; ++block) {
+        scales[r][block] = first[block * all.col_stride];
+      }
+    }
+    look_up<true>(columns, ahead, [&](int r, std::int64_t group) __attribute__((always_inline)) {
+      const __m256i first = _mm256_loadu_epi16(kNvfp4.products[scales[r][2 * group]]);
+      const __m256i second = _mm256_loadu_epi16(kNvfp4.products[scales[r][2 * group + 1]]);
+      return core::bit_cast<Words>(
+          _mm512_maskz_inserti64x4(0xFF, _mm512_castsi256_si512(first), second, 1));
+    });
+  }
+
+  /// A table is 16 FP32 values, or with kTwoBlocks, 16 BF16 values for each half of the columns.
+  template <bool kTwoBlocks = false, class Table>
   static OCTOMOE_INLINE void look_up(const Columns& columns, Ahead& place, Table table_for) {
-    // Each byte goes to the high half of two 16-bit lanes, whose shifts leave twice its nibbles.
+    // Each byte goes to the high half of two 16-bit lanes, whose shifts leave its nibbles. For
+    // FP32 values those are doubled and made odd, to reach the high halves.
     static constexpr auto kBytes =
         table<std::uint16_t>([](int lane) { return lane / 2 << 8U | 0x80; });
+    static constexpr auto kHalves = table<std::uint16_t>([](int lane) { return lane & 16; });
     const __m512i bytes = _mm512_loadu_si512(&kBytes);
+    const __m512i halves = _mm512_loadu_si512(&kHalves);
     const auto decode = [&](__m128i codes, Words values,
                             __mmask32 mask) __attribute__((always_inline)) {
       const __m512i spread =
           _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, codes), bytes);
+      const __m512i shifted =
+          _mm512_srlv_epi16(spread, _mm512_set1_epi32(kTwoBlocks ? 12 << 16 | 8 : 11 << 16 | 7));
       const __m512i index =
-          _mm512_srlv_epi16(spread, _mm512_set1_epi32(11 << 16 | 7)) | _mm512_set1_epi16(1);
+          kTwoBlocks ? (shifted & _mm512_set1_epi16(15)) | halves : shifted | _mm512_set1_epi16(1);
       return _mm512_maskz_permutexvar_epi16(mask, index, core::bit_cast<__m512i>(values));
     };
     const std::int64_t whole = (columns.end - columns.begin) / kStepCols;

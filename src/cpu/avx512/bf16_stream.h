@@ -27,10 +27,11 @@ class Bf16Stream {
     const core::Matrix& matrix = *tile.matrix;
     const core::Scales& scales = matrix.scales;
     const int bits = core::facts_of(matrix.format).bits;
-    const bool in_groups =
-        bits == 4 && scales.constant_over_cols(kPartCols) && kStepCols % scales.block_cols == 0;
+    const bool in_groups = bits == 4 && scales.constant_over_cols(least_streamed_block(matrix)) &&
+                           kStepCols % scales.block_cols == 0;
     // The scratch holds the inputs, a strip's scales, and each input's sum of each block.
-    const int words = (count + 1) * words_of(matrix) + count * StripScales<Isa>::blocks_of(matrix);
+    const int words =
+        count * words_of(matrix) + (kStripRows + count) * StripScales<Isa>::blocks_of(matrix);
     return (bits <= 8 || matrix.format == Format::bf16) &&
            (in_groups || scales.constant_over_cols(kStepCols)) &&
            (tile.partner == nullptr || tile.partner->is_scaled_like(matrix)) &&
@@ -87,7 +88,8 @@ class Bf16Stream {
     }
     auto* rest = reinterpret_cast<float*>(scratch.arranged + count * words);
     StripScales<Isa> grid(rest);
-    const ZeroPoints<Math> zeros(matrix, inputs, count, rest + words);
+    const ZeroPoints<Math> zeros(matrix, inputs, count,
+                                 rest + kStripRows * StripScales<Isa>::blocks_of(matrix));
     const int row_bytes = matrix.cols * Codes::kBits / 8;
     const int step_bytes = core::ceil_div(kStepCols * Codes::kBits / 8, passes);
     constexpr std::array<decltype(&stream_rows<Codes, 1>), kPassInputs> kPasses = {

@@ -7,6 +7,7 @@
 
 #include "core/formats/table.h"
 #include "cpu/engine.h"
+#include "cpu/nvfp4.h"
 #include "cpu/vector/ahead.h"
 #include "cpu/vector/floats.h"
 
@@ -78,6 +79,9 @@ struct Decoder {
   /// What decoded values are multiplied by, with the scale at `index`.
   static OCTOMOE_INLINE float factor(const core::Scales& scales, std::int64_t index) {
     if constexpr (!F::kScaled) return 1;
+    if constexpr (std::is_same_v<F, core::Nvfp4>) {
+      return kNvfp4.scales[static_cast<const std::uint8_t*>(scales.data)[index]];
+    }
     return core::load_float(scales.data, scales.dtype, index) * kFactor;
   }
 
@@ -103,6 +107,9 @@ struct Decoder {
     const core::Matrix& matrix = *strip.matrix;
     const std::int64_t stride = matrix.row_stride_bytes;
     const bool scaled = F::kScaled && columns.scaled;
+    if constexpr (std::is_same_v<F, core::Nvfp4>) {
+      if (scaled && matrix.scales.first_col == 0) return decode_nvfp4(columns, place);
+    }
     Ahead ahead = place;
     const auto run = [&](int begin, int end, std::int64_t) __attribute__((always_inline)) {
       alignas(kLineBytes) float scales[kStripRows];
@@ -124,6 +131,34 @@ struct Decoder {
   }
 
  private:
+  /// The same a row at a time, since a run of 16 columns is too short to repay its setting up.
+  static void decode_nvfp4(const Columns& columns, Ahead& place) {
+    constexpr int kCols = F::kBlockCols;
+    const Strip strip = columns.strip;
+    const core::Scales scales = strip.matrix->scales;
+    const int count = columns.end - columns.begin;
+    Ahead ahead = place;
+    for (int row = 0; row < strip.rows; ++row) {
+      ahead.fetch(columns.row_lines);
+      const std::uint8_t* codes = strip.row(row) + bytes(columns.begin);
+      std::int64_t index = scales.index(strip.expert, strip.first_row + row, columns.begin);
+      Word* const values = columns.panel + row * kPanelStride;
+      int col = 0;
+#pragma GCC unroll 2
+      for (; col + kCols <= count; col += kCols, codes += bytes(kCols)) {
+        const float scale = factor(scales, index);
+        index += scales.col_stride;
+#pragma GCC unroll 4
+        for (int at = 0; at < kCols; at += Isa::kLanes) {
+          Floats<Isa>::store(values + col + at, raw(codes + bytes(at)) * scale);
+        }
+      }
+      if (col < count) decode_run(codes, count - col, 0, factor(scales, index), values + col);
+      Floats<Isa>::store(values + count, Vector{});
+    }
+    place = ahead;
+  }
+
   /// Codes that share a scale and a zero point. It writes whole vectors.
   static OCTOMOE_INLINE void decode_run(const std::uint8_t* codes, int count, float zero,
                                         float scale, Word* values) {

@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "cpu/engine.h"
 #include "cpu/vector/ahead.h"
@@ -22,8 +23,9 @@ class NibbleStream {
  public:
   static OCTOMOE_INLINE bool serves(const Tile& tile, int count) {
     const auto fits = [](const core::Matrix* matrix) __attribute__((always_inline)) {
-      return matrix == nullptr || (core::facts_of(matrix->format).bits == 4 &&
-                                   matrix->scales.constant_over_cols(kGroupCols));
+      return matrix == nullptr ||
+             (core::facts_of(matrix->format).bits == 4 &&
+              (matrix->scales.constant_over_cols(kGroupCols) || has_half_groups(*matrix)));
     };
     return fits(tile.matrix) && fits(tile.partner) &&
            (count + 1) * core::round_up(tile.matrix->cols, kStepCols) <= kArrangedWords;
@@ -43,7 +45,9 @@ class NibbleStream {
       const Runs next_scales(next);
       next_scales.start().fetch(next_scales.lines());
       operands.scales.read(strip);
-      if (core::facts_of(strip.matrix->format).zero == 0) {
+      if (has_half_groups(*strip.matrix)) {
+        stream<Kind::e2m1_in_half_groups, Isa::kStreamInputs>(strip, next, operands, count);
+      } else if (has_e2m1(*strip.matrix)) {
         stream<Kind::e2m1, Isa::kStreamInputs>(strip, next, operands, count);
       } else if (strip.matrix->zeros.data == nullptr) {
         stream<Kind::centred, Isa::kStreamInputs>(strip, next, operands, count);
@@ -65,7 +69,17 @@ class NibbleStream {
   static constexpr int kStepCols = kLaneCols * kLanes;
   static constexpr int kGroupCols = 32;  ///< In 16 bytes.
 
-  enum class Kind : std::uint8_t { e2m1, centred, with_zeros };
+  enum class Kind : std::uint8_t { e2m1, e2m1_in_half_groups, centred, with_zeros };
+
+  static OCTOMOE_INLINE bool has_e2m1(const core::Matrix& matrix) {
+    return core::facts_of(matrix.format).zero == 0;
+  }
+
+  /// Whether each two lanes have a scale. Those of a strip then take the zero points' room too.
+  static OCTOMOE_INLINE bool has_half_groups(const core::Matrix& matrix) {
+    const core::Scales& scales = matrix.scales;
+    return has_e2m1(matrix) && scales.block_cols == kGroupCols / 2 && scales.first_col == 0;
+  }
 
   struct Operands {
     const float* x;  ///< [step][input][column of a lane][lane].
@@ -154,7 +168,12 @@ class NibbleStream {
       dot<kRows, kInputs>(
           values, operands.x + col * kInputs,
           [&](int r, const Vector(&partial)[kInputs]) __attribute__((always_inline)) {
-            const Vector scale = spread(operands.scales.values + scale_index[r], blocks);
+            const float* own = operands.scales.values + scale_index[r];
+            const Vector scale =
+                kKind == Kind::e2m1_in_half_groups
+                    ? twice_each(own + col / (2 * kLaneCols), core::ceil_div(bytes, kLaneCols),
+                                 std::make_integer_sequence<int, kLanes>())
+                    : spread(own, blocks);
 #pragma GCC unroll 8
             for (int i = 0; i < kInputs; ++i)
               totals[i][r] = Isa::multiply_add(partial[i], scale, totals[i][r]);
@@ -173,7 +192,7 @@ class NibbleStream {
 #pragma GCC unroll 8
     for (int i = 0; i < kInputs; ++i) {
       const Float4 four = Isa::sum_each(totals[i][0], totals[i][1], totals[i][2], totals[i][3]) *
-                          (kKind == Kind::e2m1 ? 0.5F : 1);
+                          (kKind == Kind::e2m1 || kKind == Kind::e2m1_in_half_groups ? 0.5F : 1);
       std::memcpy(operands.sums + i * kSumStride + first, &four, kRows * sizeof(float));
     }
   }
@@ -187,6 +206,16 @@ class NibbleStream {
       result = Isa::set_group(result, group, values[blocks[group]]);
     }
     return result;
+  }
+
+  /// Gives each two lanes one of `count` values, and zeros to any that are left.
+  template <int... kLane>
+  static OCTOMOE_INLINE Vector twice_each(const float* values, int count,
+                                          std::integer_sequence<int, kLane...> /*lanes*/) {
+    const Vector read = F::load(values);
+    const Vector pairs = __builtin_shufflevector(read, read, (kLane / 2)...);
+    if (count == kLanes / 2) return pairs;
+    return Words{(kLane / 2)...} < count ? pairs : Vector{};
   }
 
   /// The same 16 bytes throughout a vector.
