@@ -26,12 +26,19 @@ DOWN = om.Weight(fp8(4, 384, 128), ones(4, 3, 1), block=(128, 128))
 HALF = om.Weight(fp8(4, 128, 384), ones(4))
 PACKED = zeros(4, 6, 32, dtype=torch.uint8)
 INT4 = om.Weight(PACKED, ones(4, 6, 2), block=(1, 32), format="int4")
+NVFP4 = om.quantize(ones(4, 64, 64), "nvfp4")
+PER_HALF = replace(NVFP4, global_scale=ones(4, 2))
 EXPERTS = om.Experts(GATE_UP, DOWN)
 X = ones(5, 384)
 
 
 def experts(**options):
     return lambda: om.Experts(**{"gate_up": GATE_UP, "down": DOWN} | options)
+
+
+def capped(kind, layout="gate_up", **caps):
+    gate_up = HALF if layout == "ungated" else GATE_UP
+    return lambda: om.Experts(gate_up, DOWN, layout=layout, activation=om.Activation(kind, **caps))
 
 
 CONSTRUCTION = [
@@ -51,6 +58,67 @@ CONSTRUCTION = [
         "scale has dtype float32",
     ),
     (lambda: replace(INT4, format="mxfp4", block=(1, 16)), ValueError, "must be [1, 32]"),
+    (lambda: replace(NVFP4, block=(1, 32)), ValueError, "for nvfp4 it must be [1, 16]"),
+    (
+        lambda: replace(NVFP4, scale=ones(4, 64, 4).byte()),
+        TypeError,
+        "scale has dtype uint8, but must be float8_e4m3fn",
+    ),
+    (lambda: replace(NVFP4, scale=fp8(4, 64, 2)), ValueError, "need [4, 64, 4]"),
+    (lambda: replace(NVFP4, format="int4"), TypeError, "scale has dtype float8_e4m3fn"),
+    (lambda: replace(NVFP4, zero=ones(4, 64, 4).byte()), ValueError, "nvfp4 weights have no zero"),
+    (lambda: replace(NVFP4, global_scale=None), ValueError, "global_scale is missing"),
+    (lambda: replace(NVFP4, global_scale=0.5), TypeError, "global_scale is a float"),
+    (
+        lambda: replace(NVFP4, global_scale=ones(4).half()),
+        TypeError,
+        "global_scale has dtype float16",
+    ),
+    (
+        lambda: replace(NVFP4, global_scale=ones(())),
+        ValueError,
+        "global_scale has shape [], but must be [4] (per expert) or [4, 2]",
+    ),
+    (
+        lambda: replace(NVFP4, global_scale=ones(4, 64)),
+        ValueError,
+        "global_scale has shape [4, 64]",
+    ),
+    (lambda: replace(INT4, global_scale=ones(4)), ValueError, "global_scale was given, but int4"),
+    (
+        experts(gate_up=(NVFP4, NVFP4), down=PER_HALF),
+        ValueError,
+        "down.global_scale has shape [4, 2]",
+    ),
+    (
+        experts(gate_up=(NVFP4, PER_HALF), down=NVFP4),
+        ValueError,
+        "up.global_scale has shape [4, 2]",
+    ),
+    (
+        experts(gate_up=PER_HALF, down=NVFP4, layout="ungated"),
+        ValueError,
+        "gate_up.global_scale has shape [4, 2]",
+    ),
+    (
+        experts(gate_up=(NVFP4, NVFP4), down=NVFP4, precision="a8"),
+        ValueError,
+        'one of "fp8", "int8", "int4", "mxfp4". precision="fast" takes any',
+    ),
+    (
+        experts(gate_up=om.quantize(ones(4, 256, 384), "mxfp4"), precision="a8"),
+        ValueError,
+        'gate_up.format is "mxfp4" and down.format "fp8"',
+    ),
+    (experts(activation="situ"), ValueError, "activation.gate_cap is missing"),
+    (capped("silu", gate_cap=4), ValueError, 'gate_cap was given, but only "situ" and "relu2"'),
+    (capped("relu2", up_cap=4), ValueError, "activation.up_cap was given"),
+    (capped("situ", "ungated", gate_cap=4, up_cap=4), ValueError, 'only a gated "situ"'),
+    (capped("situ", gate_cap=0), ValueError, "activation.gate_cap is 0, but must be from 1e-30"),
+    (capped("situ", gate_cap=torch.nan), ValueError, "activation.gate_cap is nan"),
+    (capped("situ", gate_cap=4, up_cap=-1), ValueError, "activation.up_cap is -1"),
+    (capped("situ", gate_cap=4, up_cap=torch.inf), ValueError, "activation.up_cap is inf"),
+    (capped("situ", gate_cap=ones(4)), TypeError, "gate_cap is a Tensor, but must be a number"),
     (lambda: replace(INT4, format=None), ValueError, 'pass format="int4"'),
     (lambda: replace(INT4, block=(1, 33)), ValueError, "both must be even"),
     (lambda: replace(INT4, zero=ones(4, 6, 2)), TypeError, "zero has dtype float32"),

@@ -6,7 +6,7 @@ import torch
 import model
 import octomoe as om
 from cases import make_case, one_activation, unscaled
-from model import FP8
+from model import FOUR_BIT, FP8
 
 
 def with_power_of_two_scales(values):
@@ -75,6 +75,17 @@ def test_every_finite_code_decodes_exactly(backend, tokens):
     assert torch.equal(result.cpu(), codes.view(FP8).bfloat16().expand(tokens, -1))
 
 
+def assert_picks_columns(backend, identity, down, picked):
+    """Exactly, but that an a8 scale is a maximum over 448, which FP32 rounds. A weight that was
+    rounded to FP8 would be off by up to 6%."""
+    options = {"layout": "ungated", "activation": "relu2", "precision": backend.precision}
+    ids = torch.zeros(len(picked), 1, dtype=torch.int32, device=backend.device)
+    x = torch.eye(down.shape[1])[picked].to(backend.device)
+    result = om.Experts(identity, down, **options)(x, ids, ids + 1.0).double().cpu()
+    expected = model.weight_values(down, 0).T.cpu()[picked]
+    torch.testing.assert_close(result, expected, rtol=1e-6 * (backend.precision == "a8"), atol=0)
+
+
 def test_a_very_negative_gate_keeps_its_relative_accuracy(backend):
     assert one_activation(backend, -20, 1) == pytest.approx(-4.1223e-8, rel=2**-8)
 
@@ -90,7 +101,7 @@ def test_a_very_negative_gate_keeps_its_relative_accuracy(backend):
 )
 def test_every_integer_and_four_bit_code_decodes_exactly(backend, format, zero, tokens):
     """Token t picks column t of down, in which every byte occurs."""
-    if backend.precision == "a8":
+    if backend.precision == "a8" and format not in FOUR_BIT:
         pytest.skip("a8 takes these codes as they are, or not at all")
     device, size = backend.device, 256
     elements = size // 2 if format.endswith("4") else size
@@ -109,10 +120,7 @@ def test_every_integer_and_four_bit_code_decodes_exactly(backend, format, zero, 
     ones = ones[..., 0::2] | ones[..., 1::2] << 4 if elements != size else ones
     down = weight(every, zero)
     first = weight(ones, zero and 0)
-    experts = om.Experts(first, down, layout="ungated", activation="relu2", precision="a16")
-    ids = torch.zeros(tokens, 1, dtype=torch.int32, device=device)
-    result = experts(identity[:tokens], ids, ids + 1.0)
-    assert torch.equal(result.double(), model.weight_values(down, 0).T[:tokens])
+    assert_picks_columns(backend, first, down, torch.arange(tokens))
 
 
 @pytest.mark.parametrize("tokens", [1, 100])
@@ -130,8 +138,6 @@ def test_four_bit_scales_of_any_size_stay_exact(
     backend, format, dtype, zero_points, exponents, tokens
 ):
     """Token t picks a column of down, whose scales rise and fall along each row."""
-    if backend.precision == "a8":
-        pytest.skip("a8 takes no four-bit weights")
     device, size = backend.device, 640
 
     def weight(data, powers, zero):
@@ -147,8 +153,4 @@ def test_four_bit_scales_of_any_size_stay_exact(
     first = weight(ones[..., 0::2] | ones[..., 1::2] << 4, grid, grid + 8)
     codes = torch.randint(256, (1, size, size // 2))
     down = weight(codes, torch.randint_like(grid, *exponents), torch.randint_like(grid, 16))
-    experts = om.Experts(first, down, layout="ungated", activation="relu2", precision="a16")
-    picked = torch.randperm(size)[:tokens]
-    ids = torch.zeros(tokens, 1, dtype=torch.int32, device=device)
-    result = experts(torch.eye(size)[picked].to(device), ids, ids + 1.0)
-    assert torch.equal(result.double().cpu(), model.weight_values(down, 0).T[picked].cpu())
+    assert_picks_columns(backend, first, down, torch.randperm(size)[:tokens])

@@ -272,7 +272,7 @@ def test_21_the_same_bits_in_every_run(backend):
     assert all(torch.equal(case.run(), first) for _ in range(100))
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "bf16", "mxfp4", "fp32"])
+@pytest.mark.parametrize("format", ["fp8", "int8", "bf16", "mxfp4", "nvfp4", "fp32"])
 def test_21_the_same_bits_in_every_batch(backend, format):
     """flashinfer#3559"""
     case = make_case(

@@ -69,6 +69,7 @@ def test_every_call_matches_the_whole_layer(device, resident, stream):
         {"format": "bf16", "layout": "interleaved"},
         {"format": "int4", "scales": (1, 32), "zero": "packed", "pair": True},
         {"format": "mxfp4", "layout": "ungated"},
+        {"format": "nvfp4", "scales": "halves"},
         {"format": "int8", "scales": "halves"},
     ],
     ids=lambda options: options["format"],

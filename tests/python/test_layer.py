@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import octomoe as om
-from cases import assert_right, make_case, overall_error, row_errors
+from cases import A8_FORMATS, assert_right, make_case, overall_error, row_errors
 from conftest import Backend
 from octomoe import _native
 from variants import VARIANTS
@@ -69,6 +69,8 @@ STORED = {
     "int8": {"format": "int8", "scales": "channel"},
     "uint8_with_zeros": {"format": "uint8", "scales": (1, 128), "zero": "each"},
     "mxfp4": {"format": "mxfp4"},
+    "nvfp4": {"format": "nvfp4"},
+    "int4_group_16": {"format": "int4", "scales": (1, 16)},
     "int4": {"format": "int4", "scales": (1, 32)},
     "int4_with_zeros": {"format": "int4", "scales": (1, 64), "zero": "each"},
 }
@@ -99,6 +101,13 @@ def test_zero_points_may_be_any_code(backend, format, codes, scales, layout):
     assert_right(case)
 
 
+# The scales of 16 rows fill a CPU thread's scratch at about these sizes, beside its inputs.
+@pytest.mark.parametrize(("tokens", "hidden"), [(20, 6656), (20, 6784), (4, 16384), (1, 40960)])
+def test_long_rows_with_a_scale_for_16_columns(backend, tokens, hidden):
+    sizes = {"tokens": tokens, "hidden": hidden, "intermediate": 32, "experts": 1, "top_k": 1}
+    assert_right(make_case(backend, format="nvfp4", **sizes))
+
+
 # A CPU thread's scratch is full at about these sizes, with its inputs, scales and zero points.
 @pytest.mark.parametrize(("tokens", "hidden"), [(20, 7296), (20, 7424), (17, 8576), (5, 23296)])
 def test_long_rows_with_a_zero_point_for_each_group(backend, tokens, hidden):
@@ -108,7 +117,13 @@ def test_long_rows_with_a_zero_point_for_each_group(backend, tokens, hidden):
 
 @pytest.mark.parametrize(
     ("format", "group", "fine"),
-    [("fp8", 128, False), ("fp8", 32, True), ("int4", 32, False), ("int4", 16, True)],
+    [
+        ("fp8", 128, False),
+        ("fp8", 32, True),
+        ("int4", 16, False),
+        ("int4", 8, True),
+        ("nvfp4", 16, False),
+    ],
 )
 def test_bf16_kernels_leave_the_fewest_rows_with_fine_scales_to_fp32(format, group, fine):
     case = make_case(Backend("cpu", "a16"), tokens=2, format=format, scales=(1, group))
@@ -181,7 +196,7 @@ def test_long_batches_run_in_chunks(backend):
 )
 def test_random_layers_and_calls(backend, tokens, experts, sizes, unit, layout, scales, bias, data):
     torch.manual_seed(tokens)
-    formats = ["fp8", "fp8", "int8"] + ["bf16", "fp16", "uint8", "int4", "mxfp4"] * (
+    formats = ["fp8", *A8_FORMATS] + ["bf16", "fp16", "uint8", "nvfp4"] * (
         backend.precision == "a16"
     )
     format = data.draw(st.sampled_from(formats))

@@ -8,13 +8,20 @@ import pytest
 import torch
 
 import octomoe as om
-from cases import Case, assert_right, make_case, overall_error, row_errors
+from cases import A8_FORMATS, Case, assert_right, make_case, overall_error, row_errors
 from conftest import Backend
 from octomoe.bench import data
 from octomoe.bench.shapes import SCALES, SHAPES, Shape
 from octomoe.weight import FORMATS
 
 FEW_AND_MANY = pytest.mark.parametrize("tokens", [6, 290])
+
+
+def assert_within_the_promise_of_a8(result, expected):
+    errors = row_errors(result, expected)
+    assert 0.02 < overall_error(result, expected) < 0.05  # The least shows that it quantised.
+    assert errors.quantile(0.99) < 0.08
+    assert errors.max() < 0.20
 
 
 @pytest.mark.parametrize("scales", SCALES)
@@ -25,25 +32,26 @@ def test_accuracy(backend, scales):
         *data.random_inputs(shape, 300, device)[:3],
     )
     result, expected = case.run(), case.reference()
-    errors = row_errors(result, expected)
     if backend.precision == "a16":
-        assert errors.max() < 0.01
+        assert row_errors(result, expected).max() < 0.01
     else:
-        assert 0.02 < overall_error(result, expected) < 0.05  # The least shows that it quantised.
-        assert errors.quantile(0.99) < 0.08
-        assert errors.max() < 0.20
+        assert_within_the_promise_of_a8(result, expected)
 
 
 @pytest.mark.parametrize("format", [format for format in FORMATS if format != "fp8"])
 @FEW_AND_MANY
 def test_accuracy_of_each_format(backend, format, tokens):
-    if backend.precision == "a8" and format != "int8":
-        pytest.skip("a8 is for FP8 and INT8 weights")
+    if backend.precision == "a8" and format not in A8_FORMATS:
+        pytest.skip(f"a8 takes no {format} weights")
     shape, device = Shape("small", 8, 8, 2, 512, 256, format=format), torch.device(backend.device)
     x, ids, weights, _ = data.random_inputs(shape, tokens, device)
     case = Case(data.random_experts(shape, device, backend.precision), x.float(), ids, weights)
-    limit = 0.05 if case.a8 else 1e-5 if format == "fp32" else 0.01
-    assert row_errors(case.run(), case.model()).max() < limit
+    result, expected = case.run(), case.model()
+    if case.a8 and format != "int8":
+        assert_within_the_promise_of_a8(result, expected)
+    else:
+        limit = 0.05 if case.a8 else 1e-5 if format == "fp32" else 0.01
+        assert row_errors(result, expected).max() < limit
 
 
 @FEW_AND_MANY
@@ -79,7 +87,7 @@ def test_the_same_call_gives_the_same_bits(backend, tokens):
 
 @FEW_AND_MANY
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@pytest.mark.parametrize("format", ["fp8", "fp16"])
+@pytest.mark.parametrize("format", ["fp8", "fp16", "mxfp4", "nvfp4"])
 def test_a_bad_token_reaches_no_other(backend, tokens, poison, format):
     case = make_case(backend, tokens=tokens, hidden=208, intermediate=176, format=format)
     clean = case.run()
@@ -139,7 +147,7 @@ def test_moe_has_the_bits_of_the_two_steps(backend, tokens):
     assert torch.equal(chosen, ids.long())
 
 
-@pytest.mark.parametrize("format", ["fp8", "mxfp4", "fp32"])
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "nvfp4", "fp32"])
 def test_a_workspace_serves_any_smaller_batch(device, format):
     experts = make_case(
         Backend(device, "auto"), hidden=7168, intermediate=128, format=format

@@ -120,6 +120,8 @@ def test_nan_spoils_its_scale_and_no_other(device, format):
         {"format": "uint8", "zero": "each", "offset": (64, 100)},
         {"format": "int4", "zero": "packed", "scales": (1, 32), "offset": (0, 30)},
         {"format": "mxfp4"},
+        {"format": "nvfp4", "offset": (0, 6)},
+        {"format": "nvfp4", "scales": "halves"},
     ],
 )
 def test_dequantize(device, description):

@@ -88,6 +88,7 @@ for _layout in ("gate_up", "up_gate", "interleaved"):
 _described("nvfp4_ungated", format="nvfp4", layout="ungated", activation="relu2")
 for _intermediate in (384, 48, 16):  # Rows of 24, 3 and 1 scales.
     _described(f"nvfp4_{_intermediate}", format="nvfp4", intermediate=_intermediate, hidden=1168)
+_described("nvfp4_strided_scales", format="nvfp4", experts=5, hidden=1168)
 _described("narrow_with_terms", scales="channel", bias=True, hidden=1920, intermediate=128)
 _described("fp32_throughout", format="fp32", dtype=torch.float32, hidden=2050, bias=True)
 _described("x_fp16", dtype=torch.float16)
@@ -143,6 +144,15 @@ def each_matrix_in_its_own_format(backend, tokens):
     case.change_experts(
         gate_up=(gate.experts.gate_up[0], case.experts.gate_up[1]), down=down.experts.down
     )
+    return case
+
+
+@variant
+def nvfp4_beside_other_formats(backend, tokens):
+    case, other = (
+        make_case(backend, tokens=tokens, pair=True, format=format) for format in ("nvfp4", "int4")
+    )
+    case.change_experts(gate_up=(other.experts.gate_up[0], case.experts.gate_up[1]))
     return case
 
 
@@ -215,7 +225,7 @@ def _prequantized(backend, tokens, *, per, hidden=384, **description):
 for _per in ("tensor", "token", "block"):
     VARIANTS[f"x_fp8_per_{_per}"] = partial(_prequantized, per=_per)
     VARIANTS[f"x_fp8_per_{_per}_ragged"] = partial(_prequantized, per=_per, hidden=176)
-for _format in ("int8", "fp16"):
+for _format in ("int8", "fp16", "int4", "mxfp4", "nvfp4"):
     VARIANTS[f"x_fp8_with_{_format}_weights"] = partial(_prequantized, per="block", format=_format)
 
 
@@ -230,6 +240,13 @@ def _called(backend, tokens, *, live=None, with_add=False, hidden=256, intermedi
     if with_add:
         options["add"] = torch.randn_like(case.x, dtype=torch.float32)
     case.options = options
+    return case
+
+
+@variant
+def nvfp4_weight_on_input(backend, tokens):
+    case = make_case(backend, tokens=tokens, format="nvfp4", scales="halves", bias=True)
+    case.options = {"weight_on": "input", "combine": False}
     return case
 
 
