@@ -340,10 +340,12 @@ void define(nb::module_& module) {
   module.def("reference", run_reference);
   module.def("route", route);
   module.def("try_logits", project);
-  module.def("quantize", [](nb::handle tensor, nb::handle spec) {
+  module.def("quantize", [](nb::handle tensor, nb::handle spec, bool search) {
     const Tensor values = torch().view(tensor, "quantize", "tensor");
     const Weight into = to_weight(spec, "quantize");
-    on_device(values.device, [&](const Context& context) { quantize(values, into, context); });
+    const Scaling scaling = search ? Scaling::search : Scaling::extremes;
+    on_device(values.device,
+              [&](const Context& context) { quantize(values, into, context, scaling); });
   });
   module.def("dequantize", [](nb::handle spec, nb::handle tensor) {
     const Weight weight = to_weight(spec, "dequantize");

@@ -37,11 +37,20 @@ struct Weight {
 /// Checks `weight` on its own, reading no values, and returns its format.
 OCTOMOE_API Format check(const Weight& weight);
 
+/// How `quantize` chooses a block's scale and zero point.
+enum class Scaling : std::uint8_t {
+  /// For the least squared error, where blocks of one row have four-bit codes. Such an int4 scale
+  /// may be negative. Other blocks, and int4 with E8M0 scales, take their extremes.
+  search,
+  /// The least scale of its type that brings the block within the codes; for nvfp4, the nearest.
+  extremes,
+};
+
 /// Fills `into.data`, `into.scale` and any `into.zero` from `values` ([experts, rows, cols]; BF16,
-/// FP16 or FP32). Each scale is the least of its type that brings its whole block within the codes.
-/// For nvfp4 it is the nearest instead, and `into.global_scale` is read: set it to each expert's
-/// largest magnitude over 2688.
-OCTOMOE_API void quantize(const Tensor& values, const Weight& into, const Context& context = {});
+/// FP16 or FP32). For nvfp4 `into.global_scale` is read: set it to each expert's largest magnitude
+/// over 2688.
+OCTOMOE_API void quantize(const Tensor& values, const Weight& into, const Context& context = {},
+                          Scaling scaling = Scaling::search);
 
 /// Writes the values of `weight` to `out` ([experts, rows, cols], FP32, contiguous).
 /// An [experts, 2] scale or global_scale is read as the first and second half of the rows.

@@ -13,7 +13,20 @@ CODE_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 FOUR_BIT = ("int4", "mxfp4", "nvfp4")
 #: The block and the scales' dtype of the formats that fix them.
 FIXED_SCALES = {"mxfp4": ((1, 32), torch.uint8), "nvfp4": ((1, 16), torch.float8_e4m3fn)}
-_DEFAULT_BLOCK = (128, 128)
+_SQUARE = (128, 128)
+
+
+class _Usual(tuple[int, int]):
+    """Stands for the format's own block, which `None` cannot: that is a scale for each row."""
+
+
+_USUAL = _Usual(_SQUARE)
+
+
+def usual_block(format: str) -> tuple[int, int]:
+    if format in FIXED_SCALES:
+        return FIXED_SCALES[format][0]
+    return (1, 32) if format == "int4" else _SQUARE
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,27 +124,36 @@ def check_stacked_halves(gate_up: Weight) -> None:
 def quantize(
     tensor: torch.Tensor,
     format: str = "fp8",
-    block: tuple[int, int] | None = _DEFAULT_BLOCK,
+    block: tuple[int, int] | None = _USUAL,
     *,
+    group_size: int | None = None,
     scale_dtype: torch.dtype | None = None,
     zero_points: bool = False,
+    search: bool = True,
 ) -> Weight:
     """Quantises `tensor` (`[experts, rows, cols]`; BF16, FP16 or FP32) on its own device.
 
-    Each scale is the least that brings its whole block within the codes. For `"nvfp4"` it is the
-    nearest instead, under a global scale that is each expert's largest magnitude over 2688.
-
     Args:
         format: A float format is a plain copy in that type, and takes none of the other options.
-        block: `None` gives a scale for each row. `"mxfp4"` and `"nvfp4"` have their own.
+        block: By default (128, 128), or (1, 32) for `"int4"`. `None` gives a scale for each row.
+            `"mxfp4"` and `"nvfp4"` have their own.
+        group_size: Stands for `block=(1, group_size)`.
         scale_dtype: FP32 by default, or BF16, FP16 or E8M0. `"mxfp4"` has E8M0, as `uint8`,
             and `"nvfp4"` has `float8_e4m3fn`.
         zero_points: For `"uint8"` and `"int4"`: the codes span each block's own least and
             greatest values, rather than be centred on zero.
+        search: Four-bit blocks of one row get the scale and zero point with the least squared
+            error. Otherwise a scale is the least that brings its whole block within the codes,
+            or for `"nvfp4"` the nearest to that.
     """
     arguments.tensor("quantize", "tensor", tensor)
     arguments.choice("quantize", "format", format, FORMATS)
     arguments.flag("quantize", "zero_points", zero_points)
+    arguments.flag("quantize", "search", search)
+    if group_size is not None:
+        if block is not _USUAL:
+            raise ValueError("quantize: block and group_size were given, but only one may be.")
+        block = (1, arguments.integer("quantize", "group_size", group_size))
     if scale_dtype is not None:
         arguments.instance("quantize", "scale_dtype", scale_dtype, torch.dtype)
     packed = 2 if format in FOUR_BIT else 1
@@ -146,14 +168,15 @@ def quantize(
             "bfloat16, float16 or float32."
         )
     if format in FLOAT_DTYPES:
-        if block not in (_DEFAULT_BLOCK, None) or scale_dtype or zero_points:
+        if block not in (_SQUARE, None) or scale_dtype or zero_points:
             raise ValueError(
                 f"quantize: block, scale_dtype or zero_points was given, but {format} has no scale."
             )
         dtype = FLOAT_DTYPES[format]
         return Weight(tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format))
+    block = usual_block(format) if block is _USUAL else block
     if format in FIXED_SCALES:
-        block = FIXED_SCALES[format][0] if block in (_DEFAULT_BLOCK, None) else block
+        block = usual_block(format) if block in (_SQUARE, None) else block
         scale_dtype = scale_dtype or FIXED_SCALES[format][1]
 
     experts, rows, cols = tensor.shape
@@ -174,7 +197,7 @@ def quantize(
         blocked_whole=block is not None,
         global_scale=_global_scale(tensor) if format == "nvfp4" else None,
     )
-    _native.quantize(tensor, weight._spec())
+    _native.quantize(tensor, weight._spec(), search)
     return weight
 
 

@@ -10,7 +10,7 @@ Format check(const Weight& weight) {
   return core::check_weight("Weight", "", weight).matrix.format;
 }
 
-void quantize(const Tensor& values, const Weight& into, const Context& context) {
+void quantize(const Tensor& values, const Weight& into, const Context& context, Scaling scaling) {
   constexpr const char* kCall = "quantize";
   const core::Argument source(kCall, "tensor", values, core::kValueTypes);
   const core::CheckedWeight target = core::check_weight(kCall, "", into);
@@ -35,7 +35,8 @@ void quantize(const Tensor& values, const Weight& into, const Context& context) 
       .values = {values.data, values.stride[1], values.stride[2], values.dtype},
       .values_expert_stride = values.stride[0],
       .into = target.matrix,
-      .experts = target.experts};
+      .experts = target.experts,
+      .searches = scaling == Scaling::search && core::Quantization::can_search(target.matrix)};
   api::backend_for(target.device).quantize(job, target.device, context);
 }
 

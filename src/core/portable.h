@@ -19,6 +19,17 @@ OCTOMOE_INLINE To bit_cast(From from) {
   return to;
 }
 
+/// Of numbers, or of vectors of them. They give `a` when `b` is NaN. On x86 each is one
+/// instruction, where fmaxf is a call.
+template <class T>
+OCTOMOE_INLINE T larger(T a, T b) {
+  return b > a ? b : a;
+}
+template <class T>
+OCTOMOE_INLINE T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
 template <class T>
 OCTOMOE_INLINE constexpr T ceil_div(T value, T divisor) {
   return (value + divisor - 1) / divisor;

@@ -9,6 +9,7 @@
 #include "core/formats/table.h"
 #include "core/layer.h"
 #include "core/portable.h"
+#include "core/scale_search.h"
 
 namespace octomoe::core {
 
@@ -25,8 +26,8 @@ struct Reach {
 
   /// NaN counts as infinite, so that it spoils its block's scale: its code is read as a number.
   OCTOMOE_INLINE void add(float value) {
-    below = fmaxf(below, -value);
-    above = fmaxf(above, std::isnan(value) ? INFINITY : value);
+    below = larger(below, -value);
+    above = larger(above, std::isnan(value) ? INFINITY : value);
   }
 };
 
@@ -44,6 +45,14 @@ struct Quantization {
   Matrix into;  ///< Its codes, scales and any zero points are written. It has no offset.
                 ///< Any global scale is read.
   int experts = 0;
+  /// Only for four bits, blocks of one row and the scale types of `can_search`. No block is shared.
+  bool searches = false;
+
+  [[nodiscard]] static bool can_search(const Matrix& matrix) {
+    const bool is_one_row = static_cast<int>(matrix.scales.block_rows) == 1 || matrix.rows == 1;
+    const bool is_coarse = matrix.format == Format::int4 && matrix.scales.dtype == DType::e8m0;
+    return facts_of(matrix.format).bits == 4 && is_one_row && !is_coarse;
+  }
 
   [[nodiscard]] OCTOMOE_INLINE int row_blocks() const {
     return ceil_div<int>(into.rows, into.scales.block_rows);
@@ -89,6 +98,11 @@ struct Quantization {
     Span cols;
   };
 
+  struct Choice {
+    std::uint32_t bits;  ///< The scale's.
+    float zero;
+  };
+
   OCTOMOE_INLINE static Span span(int index, int block, int size) {
     const int begin = index * block;
     return {begin, size - begin < block ? size : begin + block};
@@ -99,21 +113,25 @@ struct Quantization {
                       expert * values_expert_stride + values.index(row, col));
   }
 
+  [[nodiscard]] OCTOMOE_INLINE std::uint32_t rounded_bits(float scale) const {
+    const DType dtype = into.scales.dtype;
+    return dtype == DType::fp32   ? bit_cast<std::uint32_t>(scale)
+           : dtype == DType::e8m0 ? bit_cast<std::uint32_t>(scale) >> 23U
+           : dtype == DType::bf16 ? float_to_bf16(scale)
+                                  : float_to_fp16(scale);
+  }
+
   /// The bits of the least scale of its type that is no less than `least`, so that nothing
   /// saturates.
   [[nodiscard]] OCTOMOE_INLINE std::uint32_t scale_bits(float least) const {
-    const DType dtype = into.scales.dtype;
-    const std::uint32_t bits = dtype == DType::fp32   ? bit_cast<std::uint32_t>(least)
-                               : dtype == DType::e8m0 ? bit_cast<std::uint32_t>(least) >> 23U
-                               : dtype == DType::bf16 ? float_to_bf16(least)
-                                                      : float_to_fp16(least);
-    return scale_from_bits(bits, dtype) < least ? bits + 1 : bits;
+    const std::uint32_t bits = rounded_bits(least);
+    return scale_from_bits(bits, into.scales.dtype) < least ? bits + 1 : bits;
   }
 
   /// The bits of the nearest E4M3 scale under a global one, as NVFP4's other writers choose it.
   template <class F>
   OCTOMOE_INLINE static std::uint32_t relative_scale_bits(Reach reach, float global) {
-    const float largest = fmaxf(reach.below, reach.above);
+    const float largest = larger(reach.below, reach.above);
     if (largest == 0) return 0;
     return float_to_fp8(largest == INFINITY ? NAN : largest / (F::kLargest * global));
   }
@@ -133,20 +151,62 @@ struct Quantization {
         static_cast<std::uint8_t>(zero);
   }
 
+  /// What a block's values are divided by. A scale that has rounded to zero gives codes of zero.
+  [[nodiscard]] OCTOMOE_INLINE float divisor(std::uint32_t bits, float global) const {
+    if (bits == 0 && into.global_scale) return INFINITY;
+    return scale_from_bits(bits, into.scales.dtype) * global;
+  }
+
+  template <class F>
+  [[nodiscard]] OCTOMOE_INLINE Choice from_extremes(Reach reach, float global) const {
+    const bool centred = into.zeros.data == nullptr;
+    const float exact = centred ? larger(reach.below, reach.above) * (1 / F::kLargest)
+                                : (reach.below + reach.above) * (1 / (2 * F::kLargest + 1));
+    const std::uint32_t bits = into.global_scale ? relative_scale_bits<F>(reach, global)
+                                                 : scale_bits(larger(kLeastScale, exact));
+    if (centred) return {bits, F::kZero};
+    return {bits, static_cast<float>(F::encode(reach.below / divisor(bits, global), 0))};
+  }
+
+  /// `plain` is the choice from the extremes. It stays where they are zero, NaN or near the ends of
+  /// the scales' range.
+  template <class F>
+  [[nodiscard]] OCTOMOE_INLINE Choice searched(const Block& block, Reach reach, float global,
+                                               Choice plain) const {
+    const DType dtype = into.scales.dtype;
+    const float largest = larger(reach.below, reach.above);
+    const bool is_fp16 = dtype == DType::fp16;
+    if (largest < (is_fp16 ? 0x1p-14F : 0x1p-100F) || largest > (is_fp16 ? 0x1p16F : 0x1p100F)) {
+      return plain;
+    }
+    const auto own = [&](int col) { return value(block.expert, block.rows.begin, col); };
+    if constexpr (F::kFormat == Format::int4) {
+      auto tried = into.zeros.data != nullptr
+                       ? shifted_integers<F>(reach.below, reach.above)
+                       : centred_integers<F>(reach.above > reach.below ? largest : -largest);
+      tried.try_on(block.cols.begin, block.cols.end, own);
+      const int best = tried.best(true);
+      return {rounded_bits(tried.refitted_scale(best)), tried.zero[best]};
+    } else {
+      // NVFP4's scales go from 0.8 to 2.2 times the plain one, and MXFP4's down to an eighth.
+      constexpr bool kFine = F::kGlobalScale;
+      const int first = static_cast<int>(plain.bits) + (kFine ? 9 : 0);
+      ByteScales<F, kFine ? 12 : 4> tried(first, kFine ? 0x7E : 0xFE, dtype, global);
+      tried.try_on(block.cols.begin, block.cols.end, [&](int col) { return fabsf(own(col)); });
+      return {tried.bits[tried.best(false)], 0};
+    }
+  }
+
   template <class F>
   OCTOMOE_INLINE void write(const Block& block, Reach reach, Share share) const {
-    const bool centred = into.zeros.data == nullptr;
-    const float exact = centred ? fmaxf(reach.below, reach.above) * (1 / F::kLargest)
-                                : (reach.below + reach.above) * (1 / (2 * F::kLargest + 1));
     const float global = into.global_scale_at(block.expert, block.rows.begin);
-    const std::uint32_t bits = into.global_scale ? relative_scale_bits<F>(reach, global)
-                                                 : scale_bits(fmaxf(exact, kLeastScale));
-    // A block whose scale has rounded to zero gets codes of zero.
-    const float scale = bits == 0 && into.global_scale
-                            ? INFINITY
-                            : scale_from_bits(bits, into.scales.dtype) * global;
-    const float zero = centred ? F::kZero : static_cast<float>(F::encode(reach.below / scale, 0));
-    if (share.row == 0 && share.col == 0) store_scale(block, bits, zero);
+    Choice choice = from_extremes<F>(reach, global);
+    if constexpr (F::kBits == 4) {
+      if (searches) choice = searched<F>(block, reach, global, choice);
+    }
+    const float scale = divisor(choice.bits, global);
+    const float zero = choice.zero;
+    if (share.row == 0 && share.col == 0) store_scale(block, choice.bits, zero);
     constexpr int kPacked = 8 / F::kBits;
     for (int row = block.rows.begin + share.row; row < block.rows.end; row += share.rows) {
       auto* bytes = const_cast<std::uint8_t*>(into.row(block.expert, row));

@@ -1,4 +1,4 @@
-// Converting weights to and from their formats. Both run once, at loading, so they are plain.
+// Converting weights to and from their formats.
 #include <omp.h>
 
 #include <algorithm>
@@ -35,9 +35,12 @@ void quantize(const core::Quantization& job, int threads) {
     return;
   }
 #pragma omp parallel for num_threads(threads)
-  for (std::int64_t index = 0; index < job.blocks(); ++index) {
-    // The compiler knows that the stores cannot change a copy.
-    core::Quantization(job).quantize_block(index, {}, [](float own) { return own; });
+  for (int part = 0; part < threads; ++part) {
+    const core::Quantization own = job;  // The compiler knows that the stores cannot change a copy.
+    const std::int64_t end = own.blocks() * (part + 1) / threads;
+    for (std::int64_t index = own.blocks() * part / threads; index < end; ++index) {
+      own.quantize_block(index, {}, [](float largest) { return largest; });
+    }
   }
 }
 

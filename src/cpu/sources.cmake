@@ -7,6 +7,10 @@ target_sources(octomoe PRIVATE
   src/cpu/route.cpp
   src/cpu/sort.cpp)
 
+# The search for scales must round as the GPU's does, and its comparisons vectorise only untrapped.
+set_source_files_properties(src/cpu/quantize.cpp PROPERTIES
+  COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math")
+
 # Only these files may use the wider instructions; isa.cpp decides at run time which are called.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   function(octomoe_cpu_kernels file)

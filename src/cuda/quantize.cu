@@ -19,6 +19,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+/// One thread takes one scale block, so that the search's sums run in the CPU's order.
+__global__ void __launch_bounds__(kThreads, 1)
+    quantize_search_kernel(const __grid_constant__ core::Quantization job) {
+  for (std::int64_t index = blockIdx.x * kThreads + threadIdx.x; index < job.blocks();
+       index += gridDim.x * kThreads) {
+    job.quantize_block(index, {}, [](float own) { return own; });
+  }
+}
+
 /// All the warps of a thread block take one scale block, a row each at a time.
 __global__ void __launch_bounds__(kWarp* kWarp, 1)
     quantize_large_kernel(const __grid_constant__ core::Quantization job) {
@@ -58,7 +67,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void quantize(const Queue& queue, const core::Quantization& job) {
-  if (job.has_large_blocks()) {
+  if (job.searches) {
+    queue.launch_in_order(quantize_search_kernel, {queue.sms() * kBlocksPerSm, kThreads}, job);
+  } else if (job.has_large_blocks()) {
     queue.launch_in_order(quantize_large_kernel, {queue.sms(), kWarp * kWarp}, job);
   } else {
     queue.launch_in_order(quantize_kernel, {queue.sms() * kBlocksPerSm, kThreads}, job);

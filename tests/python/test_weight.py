@@ -32,7 +32,8 @@ def test_threads_that_share_a_large_block_quantise_as_one_does(
     """As a single row, the same values go to one warp or thread."""
     values = torch.randn(experts, 512, 256, device=device) + 1
     whole = om.quantize(values, format, (512, 256), zero_points=zero_points)
-    row = om.quantize(values.view(experts, 1, -1), format, None, zero_points=zero_points)
+    flat = values.view(experts, 1, -1)
+    row = om.quantize(flat, format, None, zero_points=zero_points, search=False)
     assert torch.equal(whole.dequantize().flatten(1), row.dequantize().flatten(1))
 
 
@@ -50,7 +51,8 @@ def test_threads_that_share_a_large_block_quantise_as_one_does(
 )
 def test_integers_are_within_half_a_step(device, format, zero_points, steps, block, scale_dtype):
     values = torch.randn(2, 130, 70, device=device) + 1
-    weight = om.quantize(values, format, block, scale_dtype=scale_dtype, zero_points=zero_points)
+    options = {"scale_dtype": scale_dtype, "zero_points": zero_points, "search": False}
+    weight = om.quantize(values, format, block, **options)
     assert (weight.format, weight.shape, weight.zero is not None) == (
         format,
         values.shape,

@@ -23,13 +23,21 @@ struct E2m1 {
     return code < 8 ? magnitude : -magnitude;
   }
 
-  /// Rounds to nearest even and saturates. The steps are 0.5 up to 2, 1 up to 4, and then 2.
-  OCTOMOE_INLINE static unsigned encode(float value, float /*zero*/) {
-    const float size = fabsf(value);
-    const float code = size < 2   ? rintf(2 * size)
-                       : size < 4 ? rintf(size) + 2
-                                  : rintf(size / 2) + 4;
-    return static_cast<unsigned>(fminf(code, 7)) | (value < 0 ? 8U : 0U);
+  /// The magnitude of the code nearest to a magnitude. Rounds to even and saturates.
+  template <class T>
+  OCTOMOE_INLINE static T nearest(T size, T /*zero*/) {
+    using Bits = decltype(+(size < T{}));
+    const T within = smaller(T{} + kLargest, size);
+    // The steps are 0.5 up to 2, 1 up to 4, and then 2, as are those of the floats next to this.
+    const Bits power = larger(Bits{} + 0x3F800000, bit_cast<Bits>(within) & 0x7F800000);
+    const auto rounder = bit_cast<T>(power + (22 << 23));
+    return within + rounder - rounder;
+  }
+
+  OCTOMOE_INLINE static unsigned encode(float value, float zero) {
+    const auto halves = static_cast<int>(2 * nearest(fabsf(value), zero));
+    // A digit for each number of halves, from the right.
+    return (0x7000605043210ULL >> (4 * halves) & 7U) | (value < 0 ? 8U : 0U);
   }
 };
 

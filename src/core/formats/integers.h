@@ -29,9 +29,16 @@ struct IntegerFormat {
     return static_cast<float>(kType == DType::int8 ? static_cast<std::int8_t>(row[col]) : row[col]);
   }
 
-  /// Rounds to nearest even and saturates.
+  /// The nearest code less `zero`. Rounds to even and saturates.
+  template <class T>
+  OCTOMOE_INLINE static T nearest(T value, T zero) {
+    constexpr float kRounder = 0x1.8p23F;  // The floats next to it are the integers.
+    const T within = smaller(kZero + kLargest - zero, larger(kZero - kLargest - 1 - zero, value));
+    return within + kRounder - kRounder;
+  }
+
   OCTOMOE_INLINE static unsigned encode(float value, float zero) {
-    const float code = fminf(fmaxf(rintf(value) + zero, kZero - kLargest - 1), kZero + kLargest);
+    const float code = nearest(value, zero) + zero;
     return static_cast<unsigned>(static_cast<int>(code)) & ((1U << kBits) - 1);
   }
 };

@@ -11,6 +11,8 @@
 //
 //   kLargest              the value that quantising maps a block's largest magnitude to
 //   encode(value, zero)   the nearest code
+//   nearest(value, zero)  with four bits: that code's value less `zero`, for vectors too. E2M1's
+//                         takes and gives a magnitude
 //
 // and, if it fixes its own scales,
 //
