@@ -144,6 +144,16 @@ def _fill(name, tensor):
         tensor.normal_(std=0.3 if "bias" in name else HIDDEN**-0.5)
 
 
+def blocks_of(model):
+    """The MoE modules of each of the language model's layers."""
+    layers = {}
+    for path, layer in model.named_modules():
+        index = re.fullmatch(r"(?!.*(vis|audio|encoder|mtp)).*layers\.(\d+)", path)
+        if index and (modules := _moe_modules(layer)):
+            layers[int(index[2])] = modules
+    return layers
+
+
 class Model:
     def __init__(self, architecture, **changes):
         config = make_config(architecture, **changes)
@@ -152,16 +162,13 @@ class Model:
                 config, experts_implementation="eager"
             )
         self.model.eval().requires_grad_(False)
-        self.layers, self._tensors = {}, {}
-        for path, layer in self.model.named_modules():
-            index = re.fullmatch(r"(?!.*(vis|audio|encoder|mtp)).*layers\.(\d+)", path)
-            for name, module in _moe_modules(layer).items() if index else ():
-                self.layers.setdefault(int(index[2]), {})[name] = module.to_empty(
-                    device="cpu"
-                ).float()
-                for key, tensor in module.state_dict().items():
+        self.layers, self._tensors = blocks_of(self.model), {}
+        paths = {module: path for path, module in self.model.named_modules()}
+        for modules in self.layers.values():
+            for name, module in modules.items():
+                for key, tensor in module.to_empty(device="cpu").float().state_dict().items():
                     _fill(f"{name}.{key}", tensor)
-                    self._tensors[f"{path}.{name}.{key}"] = tensor
+                    self._tensors[f"{paths[module]}.{key}"] = tensor
 
     def save(self, folder, **options):
         self.model.save_pretrained(folder, state_dict=dict(self._tensors), **options)

@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from models import error_of, make_model
-from octomoe.integrations.transformers import patch, register
+from octomoe.integrations.transformers import from_pretrained, patch, register
 from octomoe.integrations.transformers.modules import Replacement
 
 TOKENS = torch.arange(3, 19)[None]
@@ -63,13 +63,20 @@ def test_a_state_dict_that_is_passed_is_the_one_saved(tmp_path):
 
 
 @pytest.mark.parametrize("part", ["", "model", "model.layers.1"])
-def test_quantised_experts_are_not_saved_over_a_checkpoint(tmp_path, part):
+def test_quantised_experts_are_saved_over_a_checkpoint(tmp_path, part):
     model = make_model("qwen3_moe")
     model.save_pretrained(tmp_path)
-    before = contents(tmp_path)
     patch(model.get_submodule(part), format="fp8")
-    model.config.rms_norm_eps = 0.5
-    with pytest.raises(ValueError, match=r"has fp8 experts.*nothing was written"):
+    model.save_pretrained(tmp_path)
+    assert error_of(logits_of(from_pretrained(tmp_path)), logits_of(model)) < FP32_ERROR
+
+
+def test_experts_that_cannot_be_saved_leave_a_checkpoint_as_it_was(tmp_path):
+    model = make_model("qwen3_moe", moe_intermediate_size=160)
+    model.save_pretrained(tmp_path)
+    before = contents(tmp_path)
+    patch(model, format="fp8").config.rms_norm_eps = 0.5
+    with pytest.raises(ValueError, match=r"scales that gate and up share.*nothing was written"):
         model.save_pretrained(tmp_path)
     assert contents(tmp_path) == before
 

@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import octomoe as om
 from models import edit_tensors, error_of, make_model
 from octomoe.checkpoint import quantizing
+from octomoe.checkpoint.files import Files
+from octomoe.checkpoint.storage import Storage
 
 
 def test_quantize(octomoe, tmp_path, device):
@@ -114,3 +117,94 @@ def test_a_checkpoint_of_the_first_release():
     stored = load_file(folder / "result.safetensors")
     layer, x = om.load(folder, 0), stored["x"]
     assert error_of(om.reference(layer.experts, x, *layer.route(x)), stored["y"]) < 1e-5
+
+
+#: The options of each format, and the format that it loads as.
+COMPRESSED = {
+    "fp8": "fp8",
+    "int8": "uint8",
+    "int8 --group-size 64 --zero-points": "uint8",
+    "int4": "int4",
+    "int4 --group-size 128 --zero-points": "int4",
+    "mxfp4": "mxfp4",
+    "nvfp4": "nvfp4",
+}
+
+
+@pytest.mark.parametrize("options", COMPRESSED)
+def test_compressed_tensors_and_transformers_read_each_format(octomoe, tmp_path, options):
+    ct = pytest.importorskip("compressed_tensors", reason="compressed-tensors is not installed")
+    original = make_model("mixtral", num_local_experts=2)
+    original.save_pretrained("in", max_shard_size="200kB")  # Gate and up are in different files.
+    status, output = octomoe("quantize", "in", "out", "--format", *options.split())
+    assert status == 0
+    down = om.load("out", 1).experts.down
+    assert down.format == COMPRESSED[options]
+    exact = original.model.layers[1].mlp.experts.down_proj
+    error = (down.dequantize() - exact).norm() / exact.norm()
+    assert error < (0.12 if down.format.endswith("4") else 0.03)
+
+    config = json.loads(Path("out/config.json").read_bytes())["quantization_config"]
+    (scheme,) = ct.QuantizationConfig.model_validate(config).config_groups.values()
+    tensors = {
+        k: v for path in Path("out").glob("*.safetensors") for k, v in load_file(path).items()
+    }
+    module = "model.layers.1.block_sparse_moe.experts.1."
+    own = {k.rpartition(".")[2]: v for k, v in tensors.items() if k.startswith(f"{module}w2.")}
+    reader = ct.compressors.BaseCompressor.get_value_from_registry(scheme.format)
+    # It gives four-bit floats in BF16.
+    rtol = 2**-7 if "fp4" in options else 1e-6
+    values = reader.decompress(own, scheme)["weight"].float()
+    torch.testing.assert_close(values, down.dequantize()[1], rtol=rtol, atol=0)
+    if options == "nvfp4":  # vLLM applies gate's to both.
+        assert torch.equal(*(tensors[f"{module}{w}.weight_global_scale"] for w in ("w1", "w3")))
+
+    try:
+        theirs = AutoModelForCausalLM.from_pretrained("out").model.layers[1].mlp.experts.down_proj
+        is_right = theirs.float().allclose(down.dequantize(), rtol=2**-7, atol=0)
+    except RuntimeError:
+        is_right = False
+    assert is_right == ("warning" not in output.err)
+    assert is_right or "zero-points" in options or options == "nvfp4"
+
+
+@pytest.mark.parametrize("format", ["int4 --zero-points", "nvfp4", "mxfp4", "int8", "fp8"])
+def test_the_gpu_writes_what_the_cpu_does(octomoe, cuda, format):
+    make_model("mixtral", num_local_experts=2).bfloat16().save_pretrained("in")
+    for device in (cuda, "cpu"):
+        options = ("--device", device, "--format", *format.split())
+        assert octomoe("quantize", "in", device, *options)[0] == 0
+    assert Path("cuda/model.safetensors").read_bytes() == Path("cpu/model.safetensors").read_bytes()
+
+
+def test_other_experts_are_kept_and_ignored(octomoe, tmp_path):
+    make_model("mixtral", num_local_experts=2).save_pretrained("in")
+    draft = "mtp.layers.0.mlp.experts.0.up_proj"
+    edit_tensors(tmp_path / "in", lambda t: t.update({f"{draft}.weight": torch.ones(32, 32)}))
+    assert octomoe("quantize", "in", "out", "--format", "int4")[0] == 0
+    assert f"{draft}.weight" in load_file("out/model.safetensors")
+    assert Storage(Files("out")).declared(draft).format == "bf16"
+    assert Storage(Files("out")).declared().format == "int4"
+
+
+_W2 = "model.layers.1.block_sparse_moe.experts.1.w2"
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "message"),
+    [
+        ("int5", dict, "format is 'int5', but must be one of fp8_block, fp8, int8"),
+        ("fp8_block --zero-points", dict, "fp8_block takes neither"),
+        ("nvfp4 --zero-points", dict, "nvfp4 has none"),
+        ("int4 --group-size 96", dict, "256 x 128, but compressed-tensors needs multiples of"),
+        ("int4", lambda t: t.pop(f"{_W2}.weight"), f"no tensor {_W2}.weight"),
+        ("nvfp4", lambda t: t[f"{_W2}.weight"][0].fill_(torch.inf), f"{_W2}.weight: it has NaN"),
+        ("int4", lambda t: t.update({f"{_W2}.scale": torch.ones(1)}), "must not be quantised yet"),
+        ("int4", lambda t: t.update({f"{_W2}.lora.weight": torch.ones(1)}), "cannot apply"),
+    ],
+)
+def test_a_format_is_refused_with_its_cause(octomoe, tmp_path, options, change, message):
+    make_model("mixtral", num_local_experts=2).save_pretrained("in")
+    edit_tensors(tmp_path / "in", change)
+    assert message in octomoe("quantize", "in", "out", "--format", *options.split())[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]

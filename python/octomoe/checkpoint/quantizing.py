@@ -1,57 +1,44 @@
-"""Writing a checkpoint whose routed experts are block FP8, as transformers loads it."""
+"""Copying a checkpoint with its routed experts quantised."""
 
 import itertools
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from octomoe._recipe import Recipe
 from octomoe.checkpoint import copying
-from octomoe.checkpoint.blocks import Block, Matrix, find_blocks
-from octomoe.checkpoint.config import family_name
+from octomoe.checkpoint.block_fp8 import BlockFp8
+from octomoe.checkpoint.compressing import Compressing
 from octomoe.checkpoint.files import CONFIG, Files
 from octomoe.checkpoint.methods import find_description
-from octomoe.checkpoint.schemes.floats import FLOATS
-from octomoe.checkpoint.schemes.parts import described
-from octomoe.checkpoint.storage import Storage
-from octomoe.weight import quantize
 
-BLOCK = (128, 128)
 
-# When transformers expands FP8 to BF16, it scales each expert's own tensors, but not a stack. So
-# stacks are split, except for the families that it loads only as stacks.
-_ONLY_STACKS = (
-    "diffusion_gemma",
-    "gemma4",
-    "granitemoe",
-    "granitemoe_swa",
-    "granitemoehybrid",
-    "granitemoeshared",
-    "hy_v4",
-    "hy_v4_vl",
-    "lara_mini",
-    "mistral4",
-    "qwen3_vl_moe",
-)
-#: The families whose matrices transformers knows by numbers.
-_NUMBERED = (
-    "deepseek_v4",
-    "kimi_linear",
-    "lfm2_moe",
-    "minimax",
-    "minimax_m2",
-    "minimax_m3_vl",
-    "mistral_large4",
-    "mixtral",
-)
-_NUMBERS = {"gate": "w1", "up": "w3", "down": "w2"}
-_NO_FP8 = ("jetmoe", "muse_spark")
+class Writer(Protocol):
+    """Of one layout. Making one refuses what config.json shows, before any shard is fetched."""
+
+    count: int  #: Of the tensors of codes so far.
+
+    def plan(self) -> set[str]:
+        """The tensors to replace."""
+
+    def replacements(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """What takes the place of one of those, which may be nothing."""
+
+    def finish(self) -> None:
+        """Refuses a replaced tensor that was never read."""
+
+    def description(self, kept: dict[str, tuple[int, ...]]) -> dict[str, Any]:
+        """The `quantization_config`, given the shapes of the tensors that stay as they are."""
+
+    def caveat(self, output: Path) -> str | None:
+        """Which other reader would get the result wrong."""
 
 
 class Summary(NamedTuple):
@@ -66,18 +53,27 @@ def quantize_checkpoint(
     output: Path,
     device: torch.device,
     progress: Callable[[list[str]], Iterable[str]] = iter,
+    recipe: Recipe | None = None,
 ) -> Summary:
-    """Holds one new shard at a time. `output` appears only when it is whole."""
+    """Holds one new shard at a time. `output` appears only when it is whole.
+
+    With a recipe it has compressed-tensors' layout, and without one it is block FP8.
+    """
     copying.check_output(output)
-    _refuse_unsuitable(files)
+    if (description := find_description(files)) is not None:
+        raise ValueError(
+            f"{description.where}quant_method is {description.values.get('quant_method')!r}, but "
+            "the model must not be quantised yet."
+        )
+    writer: Writer = Compressing(files, device, recipe) if recipe else BlockFp8(files, device)
     for shard in files.shard_names:
         files.shard(shard)
-    family, experts = family_name(files), _expert_tensors(files)
-    replaced = {CONFIG, files.entry, *files.shard_names}
-    copied, left_out = copying.other_files(files, replaced)
+    if not (experts := writer.plan()):
+        raise ValueError(f"{files.name} has no experts' weights.")
+    copied, left_out = copying.other_files(files, {CONFIG, files.entry, *files.shard_names})
 
     shards: dict[str, str] = {}
-    count = before = after = 0
+    before = after = 0
     with copying.drafting(files.folder, output) as draft:
         for name in copied:
             files.path(name)
@@ -87,118 +83,27 @@ def quantize_checkpoint(
             tensors: dict[str, Tensor] = {}
             for name in own:
                 before += files.shard(shard).nbytes(name)
-                if name not in experts:
+                if name in experts:
+                    tensors.update(writer.replacements(name))
+                else:
                     tensors[name] = files.tensor(name)
-                    continue
-                for key, *pair in _quantized(files, name, experts[name], family, device):
-                    tensors[key], tensors[f"{key}_scale_inv"] = pair
-                    count += 1
-            _save(tensors, draft.create(shard), files.shard(shard).metadata, output)
+            if tensors:
+                _save(tensors, draft.create(shard), files.shard(shard).metadata, output)
             shards |= dict.fromkeys(tensors, shard)
             after += sum(tensor.nbytes for tensor in tensors.values())
 
-        description = _description(files, set(experts), copied)
-        documents = {CONFIG: files.json(CONFIG) | {"quantization_config": description}}
+        writer.finish()
+        written = writer.description(_kept_shapes(files, experts, copied))
+        documents = {CONFIG: files.json(CONFIG) | {"quantization_config": written}}
         if files.entry.endswith(".json"):
             metadata = files.json(files.entry).get("metadata")
             metadata = (metadata if isinstance(metadata, dict) else {}) | {"total_size": after}
             documents[files.entry] = {"metadata": metadata, "weight_map": shards}
         for name, document in documents.items():
             draft.create(name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-    if family in _ONLY_STACKS:
-        warnings.warn(
-            f"transformers loads {output} rightly only on a GPU with FP8. Elsewhere it drops the "
-            f"scales of {family}'s stacked experts, so there load the original model and call "
-            'octomoe.integrations.transformers.patch(model, format="fp8").',
-            stacklevel=2,
-        )
-    return Summary(count, before, after, left_out)
-
-
-def _refuse_unsuitable(files: Files) -> None:
-    """What config.json shows, before any shard is fetched."""
-    if (description := find_description(files)) is not None:
-        raise ValueError(
-            f"{description.where}quant_method is {description.values.get('quant_method')!r}, but "
-            "the model must not be quantised yet."
-        )
-    if (family := family_name(files)) in _NO_FP8:
-        raise ValueError(
-            f"{files.name} has {family}'s experts, which transformers cannot load as block FP8."
-        )
-
-
-def _expert_tensors(files: Files) -> dict[str, Matrix]:
-    """Those of the language model's routed experts, by name."""
-    found = {}
-    for block in find_blocks(Storage(files)):
-        _refuse_block(files, block)
-        count = block.config.experts
-        for matrix in block.routed():
-            shape = (count,) * matrix.stacked + (matrix.rows, matrix.cols)
-            names = [f"{matrix.name.format(expert)}.weight" for expert in range(count)]
-            for name in [files.first_of(names[0]) or matrix.name] if matrix.stacked else names:
-                if (own := files.shape(name)) != shape:
-                    raise ValueError(
-                        f"{files.name}, {name}: it has shape {list(own)}, but the configuration "
-                        f"needs {list(shape)}."
-                    )
-                found[name] = matrix
-    if not found:
-        raise ValueError(f"{files.name} has no experts' weights.")
-    return found
-
-
-def _refuse_block(files: Files, block: Block) -> None:
-    config = block.config
-    if config.biased or config.transposed or block.routed()[0].transposed:
-        raise ValueError(
-            f"{files.name} has transposed or biased experts, which transformers cannot load as "
-            "block FP8."
-        )
-    if config.expert_hidden % BLOCK[0] or config.intermediate % BLOCK[0]:
-        raise ValueError(
-            f"{files.name} has experts of {config.expert_hidden} x {config.intermediate}, but "
-            f"transformers needs multiples of {BLOCK[0]} for block FP8."
-        )
-
-
-def _quantized(
-    files: Files, name: str, matrix: Matrix, family: str, device: torch.device
-) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """The name, codes and scales of each tensor that replaces this one."""
-
-    def fp8(values: Tensor) -> tuple[Tensor, Tensor]:
-        with files.blamed_for(name):
-            return _to_fp8(values, device)
-
-    if not matrix.stacked:
-        yield name, *fp8(files.tensor(name))
-        return
-    shape, parts = files.shape(name), matrix.holds.split("_")
-    experts = name.removesuffix(".weight").rpartition(".")[0]
-    if family in _ONLY_STACKS or not experts.endswith(".experts"):
-        codes = torch.empty(shape, dtype=torch.float8_e4m3fn, device="cpu")
-        grid = (shape[0], shape[1] // BLOCK[0], shape[2] // BLOCK[1])
-        scales = torch.empty(grid, dtype=torch.float32, device="cpu")
-        for expert in range(shape[0]):
-            codes[expert], scales[expert] = fp8(files.tensor(name, expert))
-        yield name, codes, scales
-        return
-    for expert in range(shape[0]):
-        for part, values in zip(parts, files.tensor(name, expert).chunk(len(parts)), strict=True):
-            projection = _NUMBERS[part] if family in _NUMBERED else f"{part}_proj"
-            yield f"{experts}.{expert}.{projection}.weight", *fp8(values)
-
-
-def _to_fp8(values: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    if values.dtype not in FLOATS:
-        raise ValueError(f"it is {described(values)}, but the model must not be quantised yet.")
-    weight = quantize(values[None].to(device), "fp8", BLOCK)
-    assert weight.scale is not None
-    if not weight.scale.isfinite().all():
-        raise ValueError("it has NaN or infinite values.")
-    return weight.data[0].cpu(), weight.scale[0].cpu()
+    if caveat := writer.caveat(output):
+        warnings.warn(caveat, stacklevel=2)
+    return Summary(writer.count, before, after, left_out)
 
 
 def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str], output: Path) -> None:
@@ -210,24 +115,9 @@ def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str], outp
     path.chmod(mode)  # The library renames a private file over it.
 
 
-def _description(files: Files, quantized: set[str], copied: list[str]) -> dict[str, Any]:
-    """Engines take every linear layer and every set of experts for FP8, unless it is listed."""
-    shapes = {name: files.shape(name) for name in files.shards.keys() - quantized}
+def _kept_shapes(files: Files, replaced: set[str], copied: list[str]) -> dict[str, tuple[int, ...]]:
+    shapes = {name: files.shape(name) for name in files.shards.keys() - replaced}
     for name in copied:
         if name.endswith(".safetensors") and "/" not in name and not name.startswith("adapter"):
             shapes |= {key: files.shard(name).shape(key) for key in files.shard(name).names}
-    holders = {name.partition(".experts.")[0] for name in quantized}
-    kept = {"lm_head"}  # Which is in no file when it is tied.
-    for name, shape in shapes.items():
-        block, experts, _ = name.partition(".experts.")
-        if experts and block not in holders:
-            kept.add(f"{block}.experts")
-        if len(shape) == 2:
-            kept.add(name.removesuffix(".weight"))
-    return {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": BLOCK,
-        "modules_to_not_convert": sorted(kept),
-    }
+    return shapes

@@ -1,6 +1,7 @@
-"""`octomoe quantize`: a checkpoint's experts to block FP8."""
+"""`octomoe quantize`: a checkpoint's experts to 8 or 4 bits."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import signal
@@ -12,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from octomoe._recipe import Recipe
 from octomoe.bench import machine
 from octomoe.checkpoint.files import Files
 from octomoe.checkpoint.quantizing import quantize_checkpoint
@@ -19,19 +21,31 @@ from octomoe.checkpoint.shard import printable
 from octomoe.cli import options
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_BLOCK_FP8 = "fp8_block"
+FORMATS = (_BLOCK_FP8, "fp8", "int8", "int4", "mxfp4", "nvfp4")
 
 
 def quantize(
     model: Annotated[str, typer.Argument(help=options.MODEL_HELP)],
     output: Annotated[Path, typer.Argument(help="The folder to create.")],
     *,
+    format: Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")] = _BLOCK_FP8,
+    group_size: Annotated[
+        int | None,
+        typer.Option(help="Columns that share a scale: by default 32 in int4, and a row in int8."),
+    ] = None,
+    zero_points: Annotated[
+        bool, typer.Option("--zero-points", help="A zero point for each scale of int4 or int8.")
+    ] = False,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Copy a checkpoint, with its experts in block FP8 that transformers loads."""
+    """Copy a checkpoint, with its routed experts quantised."""
+    recipe = recipe_of(format, group_size, zero_points)
     progress = functools.partial(track, description="Tensors", console=Console(stderr=True))
     with _unwinding_on_signals():
-        summary = quantize_checkpoint(Files(model), output, machine.select_device(device), progress)
+        where = machine.select_device(device)
+        summary = quantize_checkpoint(Files(model), output, where, progress, recipe)
     if as_json:
         typer.echo(json.dumps({"output": str(output), **summary._asdict()}, indent=1))
         return
@@ -41,6 +55,19 @@ def quantize(
     )
     for name, why in summary.left_out.items():
         typer.echo(f"Left out {printable(name)}: {why}")
+
+
+def recipe_of(format: str, group_size: int | None, zero_points: bool) -> Recipe | None:
+    if format not in FORMATS:
+        raise ValueError(f"format is {format!r}, but must be one of {', '.join(FORMATS)}.")
+    if format in (_BLOCK_FP8, "fp8") and (group_size is not None or zero_points):
+        raise ValueError(f"--group-size or --zero-points was given, but {format} takes neither.")
+    if format == _BLOCK_FP8:
+        return None
+    # compressed-tensors packs 8-bit integers with 128 added.
+    recipe = Recipe.of("quantize", "uint8" if format == "int8" else format, group_size, zero_points)
+    by_row = format in ("fp8", "int8") and group_size is None
+    return dataclasses.replace(recipe, block=None) if recipe and by_row else recipe
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
-"""transformers' models on octomoe: `register()` for its experts registry, or `patch(model)`."""
+"""transformers' models on octomoe: `from_pretrained(name)`, `patch(model)` or `register()`."""
 
 from octomoe.integrations.transformers.patching import patch
+from octomoe.integrations.transformers.pretrained import from_pretrained
 from octomoe.integrations.transformers.registry import register
 
-__all__ = ["patch", "register"]
+__all__ = ["from_pretrained", "patch", "register"]

@@ -27,7 +27,11 @@ def _candidates(module: torch.nn.Module) -> Iterator[Activation]:
 
 
 def recognise(
-    module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor], *, gated: bool
+    module: torch.nn.Module,
+    function: Callable[[torch.Tensor], torch.Tensor],
+    *,
+    gated: bool,
+    likely: Activation | None = None,
 ) -> dict[str, Any]:
     """The layout and activation that give `function`'s results, from small inputs to huge ones."""
     width = _FEATURES * (2 if gated else 1)
@@ -41,7 +45,8 @@ def recognise(
         except RuntimeError:  # Its own parameters have the real width.
             expected = torch.empty(0)
         layouts = ("gate_up", "interleaved", "up_gate") if gated else ("ungated",)
-        for activation, layout in itertools.product(_candidates(module), layouts):
+        candidates = [*([likely] if likely else []), *_candidates(module)]
+        for activation, layout in itertools.product(candidates, layouts):
             experts = Experts(gate_up, down, layout=layout, activation=activation)
             result = reference(experts, x, *routing)[:, :_FEATURES]
             if result.shape == expected.shape and result.allclose(expected.double(), 1e-5, 1e-5):

@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from octomoe.integrations.transformers import registry
 from octomoe.integrations.transformers.modules import Replacement
-from octomoe.weight import FLOAT_DTYPES
+from octomoe.integrations.transformers.saving import saved_state
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
@@ -20,45 +20,44 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_n
 def install() -> None:
     """On the class, since a model may be saved through any module above those that were patched."""
     base: Any = PreTrainedModel
-    base.save_pretrained = _saving_as_original(base.save_pretrained)
+    base.save_pretrained = _saving_experts(base.save_pretrained)
+    base.num_parameters = _counting_experts(base.num_parameters)
     base.set_experts_implementation = _then_checked(base.set_experts_implementation)
     for name in ("from_pretrained", "_from_config"):
         setattr(base, name, classmethod(_then_checked(getattr(base, name).__func__)))
 
 
-def _saving_as_original(save: Callable[..., Any]) -> Callable[..., Any]:
+def _saving_experts(save: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(save)
-    def save_pretrained(model: nn.Module, *arguments: Any, **options: Any) -> Any:
+    def save_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:
         if not any(isinstance(module, Replacement) for module in model.modules()):
             return save(model, *arguments, **options)
         call = inspect.signature(save).bind(model, *arguments, **options)
-        call.arguments["state_dict"] = _original_state(model, call.arguments.get("state_dict"))
-        return save(*call.args, **call.kwargs)
+        state, description = saved_state(model, call.arguments.get("state_dict"))
+        call.arguments["state_dict"] = state
+        if description is None:
+            return save(*call.args, **call.kwargs)
+        if model.config.model_type == "ergo":  # Its published names have no numbered experts.
+            call.arguments["save_original_format"] = False
+        model.config.quantization_config = description
+        try:
+            return save(*call.args, **call.kwargs)
+        finally:
+            del model.config.quantization_config
 
     return save_pretrained
 
 
-def _original_state(model: nn.Module, given: dict[str, Tensor] | None) -> dict[str, Tensor]:
-    state = dict(model.state_dict() if given is None else given)
-    for path, module in model.named_modules():
-        if not isinstance(module, Replacement):
-            continue
-        names = [name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)]
-        tensors = {name: state.pop(key) for name in names if (key := f"{path}.{name}") in state}
-        if module.format not in FLOAT_DTYPES:
-            why = f"has {module.format} experts"
-        elif 0 < len(tensors) < len(names) or any(tensor.is_meta for tensor in tensors.values()):
-            why = "has experts that are offloaded or missing from state_dict"
-        else:
-            original = module.as_original(tensors) if tensors else ()
-            state |= {f"{path}.{name}": tensor for name, tensor in original}
-            continue
-        raise ValueError(
-            f"save_pretrained: {path} {why}, which transformers could not load again, so nothing "
-            "was written. Save the model before patching, write a checkpoint with `octomoe "
-            "quantize`, or keep state_dict() for a model that is patched alike."
-        )
-    return state
+def _counting_experts(count: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(count)
+    def num_parameters(
+        model: nn.Module, only_trainable: bool = False, *arguments: Any, **options: Any
+    ) -> int:
+        ours = [m for m in model.modules() if isinstance(m, Replacement) and not m.is_tied]
+        frozen = 0 if only_trainable else sum(module.parameter_count for module in ours)
+        return count(model, only_trainable, *arguments, **options) + frozen
+
+    return num_parameters
 
 
 def _then_checked(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """`patch`: all that can be refused is checked first, and only then is the model changed."""
 
-import dataclasses
 import functools
 import re
 from typing import Any, TypeVar, cast
@@ -10,7 +9,9 @@ from torch import Tensor, nn
 
 from octomoe import _arguments as arguments
 from octomoe._nests import map_tensors
+from octomoe._recipe import Recipe
 from octomoe.checkpoint.loading import load
+from octomoe.checkpoint.routed import matrices_of, with_matrices
 from octomoe.experts import Experts
 from octomoe.hybrid import placement, slices
 from octomoe.hybrid.experts import Hybrid
@@ -21,7 +22,7 @@ from octomoe.integrations.transformers.modules import (
     Replacement,
     llama4_gating,
 )
-from octomoe.weight import FLOAT_DTYPES, FORMATS, Weight, quantize
+from octomoe.weight import FLOAT_DTYPES, Weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,7 +31,13 @@ _FLOAT_FORMATS = {dtype: format for format, dtype in FLOAT_DTYPES.items()}
 
 
 def patch(
-    model: Model, gpu_bytes: int | None = None, *, counts: Any = None, format: str | None = None
+    model: Model,
+    gpu_bytes: int | None = None,
+    *,
+    counts: Any = None,
+    format: str | None = None,
+    group_size: int | None = None,
+    zero_points: bool = False,
 ) -> Model:
     """Has all of a model's experts run on octomoe, and returns it.
 
@@ -40,12 +47,16 @@ def patch(
         gpu_bytes: What the routed experts of all blocks together may take on the GPU. The rest go
             to host memory, and stay there when the model is moved, as by `model.cuda()`.
         counts: `[blocks, experts]`: how often each is used. The most used go on the GPU.
-        format: Also quantises 16-bit and FP32 experts, as `quantize` does by default, but INT4 in
-            groups of 32. MXFP4 weights that transformers has expanded come back exactly.
+        format: Also quantises 16-bit and FP32 experts. MXFP4 weights that transformers has
+            expanded come back exactly.
+        group_size: The columns that share a scale: by default 32 in INT4, and in the 8-bit formats
+            blocks of 128 x 128.
+        zero_points: For `"int4"` and `"uint8"`.
     """
+    from transformers.utils.logging import tqdm
+
     arguments.instance("patch", "model", model, nn.Module)
-    if format is not None:
-        arguments.choice("patch", "format", format, FORMATS)
+    recipe = Recipe.of("patch", format, group_size, zero_points)
     placement.check_budget("patch", gpu_bytes, counts)
     # By name, so that each original is freed as it is replaced.
     names = [name for name, module in model.named_modules() if _has_experts(module)]
@@ -56,7 +67,7 @@ def patch(
     is_plain = format is None and gpu_bytes is None
     replaced = [name for name in names if _must_be_replaced(model.get_submodule(name), is_plain)]
     for name in names:
-        _check(model, name, name in replaced, format, gpu_bytes)
+        _check(model, name, name in replaced, recipe, gpu_bytes)
     _check_format([_format_of(model.get_submodule(name)) for name in names], format)
     if gpu_bytes is not None:
         most = max(_count(model.get_submodule(name)) for name in names)
@@ -64,9 +75,9 @@ def patch(
 
     registry.register()
     devices = [attachments.execution_device(_holder(model.get_submodule(n))) for n in names]
-    for name in names:
+    for name in tqdm(names, desc="Quantising experts", disable=recipe is None):
         if name in replaced:
-            _replace(model, name, format, keeps_offloading=gpu_bytes is None)
+            _replace(model, name, recipe, keeps_offloading=gpu_bytes is None)
         elif registry.reaches(module := model.get_submodule(name)):
             registry.switch_on(module)
     if gpu_bytes is not None:
@@ -100,7 +111,7 @@ def _format_of(module: Any) -> str:
 
 def _count(module: Any) -> int:
     if isinstance(module, Replacement):
-        return len(module.experts_down_data)
+        return module.count
     return len(getattr(_holder(module), "down_proj_bias" if _is_shuffled(module) else "down_proj"))
 
 
@@ -109,7 +120,7 @@ def _is_shuffled(module: nn.Module) -> bool:
 
 
 def _check(
-    model: nn.Module, name: str, is_replaced: bool, format: str | None, gpu_bytes: int | None
+    model: nn.Module, name: str, is_replaced: bool, recipe: Recipe | None, gpu_bytes: int | None
 ) -> None:
     module = model.get_submodule(name)
     holder = _holder(module)
@@ -135,10 +146,10 @@ def _check(
         load(model.name_or_path, _layer(name), experts=range(1))  # type: ignore[arg-type]
     else:
         llama4_gating(holder)
-    if format is not None and _format_of(module) in FLOAT_DTYPES:
-        down = module.experts_down_data if isinstance(module, Replacement) else holder.down_proj
-        for cols in down.shape[1:]:
-            _converted(Weight(torch.zeros(1, 1, cols, device="cpu")), format)
+    if recipe is not None and _format_of(module) in FLOAT_DTYPES:
+        sizes = module.sizes if isinstance(module, Replacement) else holder.down_proj.shape[1:]
+        for cols in sizes:
+            recipe.apply(Weight(torch.zeros(1, 1, cols, device="cpu")))
 
 
 def _check_format(present: list[str], format: str | None) -> None:
@@ -153,15 +164,15 @@ def _layer(name: str) -> int:
     return int(re.findall(r"\d+", name)[-1])
 
 
-def _replace(model: Any, name: str, format: str | None, *, keeps_offloading: bool) -> None:
+def _replace(model: Any, name: str, recipe: Recipe | None, *, keeps_offloading: bool) -> None:
     old = model.get_submodule(name)
     new: Replacement
     with attachments.with_weights(holder := _holder(old)):
-        experts = _quantized(_experts_of(model, name, old), format)
-    if hasattr(old, "shared_expert"):
+        experts = _quantized(_experts_of(model, name, old), recipe)
+    if isinstance(old, Replacement):
+        new = old.with_experts(experts)
+    elif hasattr(old, "shared_expert"):
         new = Llama4Block(experts, old)
-    elif isinstance(old, Replacement):
-        new = ExpertsModule(experts, old.projections, old.was_transposed)
     elif _is_shuffled(old):
         new = ExpertsModule(experts, ("gate_up_proj", "down_proj"), is_transposed=True)
     else:
@@ -186,16 +197,10 @@ def _experts_of(model: Any, name: str, module: Any) -> Experts:
     return Experts(gate_up, down, **llama4_gating(own))
 
 
-def _converted(weight: Any, format: str) -> Weight:
-    block = (1, 32) if format == "int4" else (128, 128)
-    return dataclasses.replace(quantize(weight.data, format, block), bias=weight.bias)
-
-
-def _quantized(experts: Experts, format: str | None) -> Experts:
-    if format is None or experts.down.scale is not None:
+def _quantized(experts: Experts, recipe: Recipe | None) -> Experts:
+    if recipe is None:
         return experts
-    gate_up, down = (_converted(weight, format) for weight in (experts.gate_up, experts.down))
-    return dataclasses.replace(experts, gate_up=gate_up, down=down)
+    return with_matrices(experts, recipe.apply_to_experts(matrices_of(experts)))
 
 
 def _place(

@@ -1,0 +1,23 @@
+"""vLLM's own models and loaders read what `octomoe quantize --format` writes."""
+
+import vllm_setup  # isort: skip (it must come before vLLM)
+
+import pytest
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader import get_model
+
+from quantized import assert_block, every_case, write_model
+
+pytest_plugins = ["vllm_layers"]
+
+
+@every_case
+@pytest.mark.usefixtures("config")
+def test_a_quantised_checkpoint_loads(tmp_path, family, format):
+    folder = write_model(family, format, tmp_path)
+    model_config = ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True)
+    with set_current_vllm_config(config := VllmConfig(model_config=model_config)):
+        model = get_model(vllm_config=config)
+        with set_forward_context(None, config):
+            assert_block(model, folder, vllm_setup.DEVICE)
