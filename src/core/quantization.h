@@ -71,8 +71,8 @@ struct Quantization {
   }
 
   /// Does block `index` of blocks(). Each thread that shares it calls this, and `merge` makes the
-  /// largest of their numbers known to all.
-  template <class Merge>
+  /// largest of their numbers known to all. A job that `searches` needs `kMaySearch`.
+  template <bool kMaySearch = false, class Merge>
   OCTOMOE_INLINE void quantize_block(std::int64_t index, Share share, Merge merge) const {
     const std::int64_t strip = index / col_blocks();
     const Block block{
@@ -87,7 +87,7 @@ struct Quantization {
     }
     reach = {merge(reach.below), merge(reach.above)};
     visit_format(into.format, [&]<class F>(F) {
-      if constexpr (F::kScaled) write<F>(block, reach, share);
+      if constexpr (F::kScaled) write<F, kMaySearch>(block, reach, share);
     });
   }
 
@@ -101,6 +101,7 @@ struct Quantization {
   struct Choice {
     std::uint32_t bits;  ///< The scale's.
     float zero;
+    float divisor;  ///< Of the values, before they are rounded to codes.
   };
 
   OCTOMOE_INLINE static Span span(int index, int block, int size) {
@@ -164,8 +165,8 @@ struct Quantization {
                                 : (reach.below + reach.above) * (1 / (2 * F::kLargest + 1));
     const std::uint32_t bits = into.global_scale ? relative_scale_bits<F>(reach, global)
                                                  : scale_bits(larger(kLeastScale, exact));
-    if (centred) return {bits, F::kZero};
-    return {bits, static_cast<float>(F::encode(reach.below / divisor(bits, global), 0))};
+    const float step = divisor(bits, global);
+    return {bits, centred ? F::kZero : static_cast<float>(F::encode(reach.below / step, 0)), step};
   }
 
   /// `plain` is the choice from the extremes. It stays where they are zero, NaN or near the ends of
@@ -185,26 +186,28 @@ struct Quantization {
                        ? shifted_integers<F>(reach.below, reach.above)
                        : centred_integers<F>(reach.above > reach.below ? largest : -largest);
       tried.try_on(block.cols.begin, block.cols.end, own);
-      const int best = tried.best(true);
-      return {rounded_bits(tried.refitted_scale(best)), tried.zero[best]};
+      const auto best = tried.best(true);
+      return {rounded_bits(best.scale / best.kept), best.zero, best.scale};
     } else {
       // NVFP4's scales go from 0.8 to 2.2 times the plain one, and MXFP4's down to an eighth.
       constexpr bool kFine = F::kGlobalScale;
-      const int first = static_cast<int>(plain.bits) + (kFine ? 9 : 0);
-      ByteScales<F, kFine ? 12 : 4> tried(first, kFine ? 0x7E : 0xFE, dtype, global);
+      constexpr float kKept = kFine ? 0.9935F : 0.987F;  // Measured on Gaussian values.
+      const ByteScales scales{static_cast<int>(plain.bits) + (kFine ? 9 : 0), kFine ? 0x7E : 0xFE};
+      auto tried = scales.candidates<F, (kFine ? 12 : 4)>(global * kKept);
       tried.try_on(block.cols.begin, block.cols.end, [&](int col) { return fabsf(own(col)); });
-      return {tried.bits[tried.best(false)], 0};
+      const auto best = tried.best(false);
+      return {scales.bits(best.index), 0, best.scale};
     }
   }
 
-  template <class F>
+  template <class F, bool kMaySearch>
   OCTOMOE_INLINE void write(const Block& block, Reach reach, Share share) const {
     const float global = into.global_scale_at(block.expert, block.rows.begin);
     Choice choice = from_extremes<F>(reach, global);
-    if constexpr (F::kBits == 4) {
+    if constexpr (kMaySearch && F::kBits == 4) {
       if (searches) choice = searched<F>(block, reach, global, choice);
     }
-    const float scale = divisor(choice.bits, global);
+    const float scale = choice.divisor;
     const float zero = choice.zero;
     if (share.row == 0 && share.col == 0) store_scale(block, choice.bits, zero);
     constexpr int kPacked = 8 / F::kBits;

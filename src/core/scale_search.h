@@ -5,7 +5,12 @@
 //   error = Σv² − 2s·Σvq + s²·Σq²
 //
 // so two sums for each candidate rank them all. They also give the best scale for those codes,
-// Σvq / Σq², which a format with float scales then takes.
+// Σvq / Σq², by which a format with float scales ranks them instead.
+//
+// Least squares shrinks: the result's projection on the values is short by the relative squared
+// error. That is the same way in every matrix, and so adds up where noise would not. It is undone,
+// for under 2% more squared error: a float scale is stored as Σv² / Σvq, and with byte scales the
+// values are stretched by the format's usual shortfall before they are rounded.
 //
 // The loop over candidates is the one that is vectorised. Each sum so runs in column order on any
 // machine, and with no product fused into it the CPU and the GPU choose alike.
@@ -42,6 +47,7 @@ struct Candidates {
   float zero[kCount];
   float cross[kCount];    ///< Σvq / s.
   float squares[kCount];  ///< Σq².
+  float energy;           ///< Σv² / s², for the first.
 
   /// `value(col)` gives each of the group's.
   template <class Value>
@@ -51,6 +57,7 @@ struct Candidates {
     CandidateLanes zeros[kVectors];
     CandidateLanes crosses[kVectors] = {};
     CandidateLanes squared[kVectors] = {};
+    CandidateLanes energies = {};
     memcpy(inverse, scale, sizeof scale);
     memcpy(zeros, zero, sizeof zero);
     for (CandidateLanes& each : inverse) each = 1 / each;
@@ -61,28 +68,45 @@ struct Candidates {
         const CandidateLanes rounded = F::nearest(steps, zeros[i]);
         crosses[i] += unfused_product(steps, rounded);
         squared[i] += rounded * rounded;  // The product is exact.
+        if (i == 0) energies += unfused_product(steps, steps);
       }
     }
     memcpy(cross, crosses, sizeof cross);
     memcpy(squares, squared, sizeof squares);
+    memcpy(&energy, &energies, sizeof energy);
   }
+
+  struct Best {
+    int index;
+    float scale;
+    float zero;
+    float kept;  ///< 1 less the relative squared error.
+  };
 
   /// The first with the least error, at its own scale or at the best one for its codes.
-  [[nodiscard]] OCTOMOE_INLINE int best(bool refitted) const {
+  [[nodiscard]] OCTOMOE_INLINE Best best(bool refitted) const {
     float gain[kCount];  // Σv² − error, in units that keep it in range.
+    float fit[kCount];
     for (int i = 0; i < kCount; ++i) {
       const float ratio = scale[i] / scale[0];
-      const float steps = refitted ? cross[i] * cross[i] / larger(squares[i], 1.0F)
-                                   : cross[i] + cross[i] - squares[i];
-      gain[i] = ratio * ratio * steps;
+      fit[i] = refitted ? cross[i] / larger(squares[i], 1.0F) : 1;
+      gain[i] = ratio * ratio * (refitted ? cross[i] * fit[i] : cross[i] + cross[i] - squares[i]);
     }
-    int chosen = 0;
-    for (int i = 1; i < kCount; ++i) chosen = gain[i] > gain[chosen] ? i : chosen;
+    float most = gain[0];
+    int index = 0;
+    for (int i = 1; i < kCount; ++i) {
+      index = gain[i] > most ? i : index;
+      most = larger(most, gain[i]);
+    }
+#ifdef __CUDA_ARCH__  // An index that varies would move the arrays out of registers.
+    Best chosen{};
+    for (int i = 0; i < kCount; ++i) {
+      if (i == index) chosen = {i, scale[i] * fit[i], zero[i], most / energy};
+    }
     return chosen;
-  }
-
-  [[nodiscard]] OCTOMOE_INLINE float refitted_scale(int i) const {
-    return scale[i] * (cross[i] / squares[i]);
+#else
+    return {index, scale[index] * fit[index], zero[index], most / energy};
+#endif
   }
 };
 
@@ -115,18 +139,23 @@ OCTOMOE_INLINE Candidates<F, 16> shifted_integers(float below, float above) {
   return candidates;
 }
 
-/// E2M1, whose scales are bytes: `kCount` of them in a row down from `first`, within [1, `last`].
-template <class F, int kCount>
-struct ByteScales : Candidates<F, kCount> {
-  std::uint32_t bits[kCount];
+/// E2M1, whose scales are bytes. The candidates run down from `first`, within [1, `last`].
+struct ByteScales {
+  int first;
+  int last;
 
-  OCTOMOE_INLINE ByteScales(int first, int last, DType dtype, float global) {
+  [[nodiscard]] OCTOMOE_INLINE std::uint8_t bits(int index) const {
+    return static_cast<std::uint8_t>(smaller(last, larger(1, first - index)));
+  }
+
+  template <class F, int kCount>
+  [[nodiscard]] OCTOMOE_INLINE Candidates<F, kCount> candidates(float factor) const {
+    Candidates<F, kCount> candidates;
     for (int i = 0; i < kCount; ++i) {
-      bits[i] = first - i < 1 ? 1 : first - i > last ? last : first - i;
-      const auto byte = static_cast<std::uint8_t>(bits[i]);
-      this->scale[i] = dtype == DType::fp8 ? fp8_to_float(byte) * global : e8m0_to_float(byte);
-      this->zero[i] = 0;
+      candidates.scale[i] = scale_from_bits(bits(i), F::kScaleType) * factor;
+      candidates.zero[i] = 0;
     }
+    return candidates;
   }
 };
 

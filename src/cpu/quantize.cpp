@@ -30,7 +30,7 @@ void quantize_large(const core::Quantization& job, int threads) {
 }  // namespace
 
 void quantize(const core::Quantization& job, int threads) {
-  if (job.has_large_blocks() && job.blocks() < threads) {
+  if (!job.searches && job.has_large_blocks() && job.blocks() < threads) {
     quantize_large(job, threads);
     return;
   }
@@ -39,7 +39,7 @@ void quantize(const core::Quantization& job, int threads) {
     const core::Quantization own = job;  // The compiler knows that the stores cannot change a copy.
     const std::int64_t end = own.blocks() * (part + 1) / threads;
     for (std::int64_t index = own.blocks() * part / threads; index < end; ++index) {
-      own.quantize_block(index, {}, [](float largest) { return largest; });
+      own.quantize_block<true>(index, {}, [](float largest) { return largest; });
     }
   }
 }

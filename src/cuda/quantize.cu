@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     quantize_search_kernel(const __grid_constant__ core::Quantization job) {
   for (std::int64_t index = blockIdx.x * kThreads + threadIdx.x; index < job.blocks();
        index += gridDim.x * kThreads) {
-    job.quantize_block(index, {}, [](float own) { return own; });
+    job.quantize_block<true>(index, {}, [](float own) { return own; });
   }
 }
 

@@ -21,7 +21,7 @@ def group_errors(rounded, values, size):
 
 
 @pytest.mark.parametrize(
-    ("kind", "share"), [("int4", 0.8), ("int4 with zero points", 0.9), ("nvfp4", 0.8), ("mxfp4", 1)]
+    ("kind", "share"), [("int4", 0.8), ("int4 with zero points", 0.9), ("nvfp4", 0.8), ("mxfp4", 1.0)]
 )
 def test_the_error_is_less_than_that_of_plain_rounding(kind, share):
     pytest.importorskip("compressed_tensors", reason="compressed-tensors is not installed")
@@ -53,12 +53,12 @@ def test_no_other_scale_does_much_better(kind):
     assert group_errors(weight.dequantize(), values, size).sum() < 1.03 * least.sum()
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-def test_no_group_of_floats_gets_worse(format):
-    values = torch.randn(2, 50, 96) * torch.randn(2, 50, 96).exp()
-    searched, plain = (om.quantize(values, format, search=search) for search in (True, False))
-    ours, theirs = (group_errors(w.dequantize(), values, w.block[1]) for w in (searched, plain))
-    assert (ours <= theirs * (1 + 1e-3)).all()  # The search's own sums are FP32.
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_values_do_not_shrink(kind):
+    """Least squares alone would leave them 0.6% to 1.3% short."""
+    values = torch.randn(1, 256, 512)
+    rounded = om.quantize(values, **KINDS[kind]).dequantize()
+    assert abs((rounded * values).sum() / values.square().sum() - 1) < 0.002
 
 
 def test_values_that_were_mxfp4_come_back_exactly():

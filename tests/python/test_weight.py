@@ -79,7 +79,7 @@ def test_mxfp4_rounds_to_nearest_even(device):
     values = torch.tensor([*model.E2M1, *halfway, 0.26], device=device)
     expected = torch.tensor([*model.E2M1, 0, 1, 1, 2, 2, 4, 4, 0.5], device=device)
     both = lambda row: torch.cat([row, -row, row / 8, row / -8]).view(1, 1, 64)  # noqa: E731
-    weight = om.quantize(both(values), "mxfp4")
+    weight = om.quantize(both(values), "mxfp4", search=False)
     assert (weight.block, weight.scale.tolist()) == ((1, 32), [[[127, 124]]])
     assert weight.data[0, 0, :4].tolist() == [0x10, 0x32, 0x54, 0x76]
     assert torch.equal(weight.dequantize(), both(expected))
