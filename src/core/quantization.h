@@ -191,7 +191,7 @@ struct Quantization {
     } else {
       // NVFP4's scales go from 0.8 to 2.2 times the plain one, and MXFP4's down to an eighth.
       constexpr bool kFine = F::kGlobalScale;
-      constexpr float kKept = kFine ? 0.9935F : 0.987F;  // Measured on Gaussian values.
+      constexpr float kKept = kFine ? 0.9935F : 0.989F;  // Measured on Gaussian values.
       const ByteScales scales{static_cast<int>(plain.bits) + (kFine ? 9 : 0), kFine ? 0x7E : 0xFE};
       auto tried = scales.candidates<F, (kFine ? 12 : 4)>(global * kKept);
       tried.try_on(block.cols.begin, block.cols.end, [&](int col) { return fabsf(own(col)); });
