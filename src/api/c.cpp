@@ -182,7 +182,8 @@ const char* octomoe_version() { return octomoe::version(); }
 octomoe_status octomoe_quantize(const octomoe_tensor* values, const octomoe_weight* into,
                                 const octomoe_context* context) {
   return guarded("quantize", [&](Arguments in) {
-    quantize(in.tensor("values", values), in.weight("into", into), to_context(context));
+    quantize(in.tensor("values", values), in.weight("into", into), to_context(context),
+             Scaling::extremes);
   });
 }
 

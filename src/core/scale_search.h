@@ -93,20 +93,22 @@ struct Candidates {
       gain[i] = ratio * ratio * (refitted ? cross[i] * fit[i] : cross[i] + cross[i] - squares[i]);
     }
     float most = gain[0];
-    int index = 0;
+    Best chosen{0, scale[0] * fit[0], zero[0], 0};
     for (int i = 1; i < kCount; ++i) {
-      index = gain[i] > most ? i : index;
+      const bool is_better = gain[i] > most;
+      chosen.index = is_better ? i : chosen.index;
+#ifdef __CUDA_ARCH__  // An index that varies would move the arrays out of registers.
+      chosen.scale = is_better ? scale[i] * fit[i] : chosen.scale;
+      chosen.zero = is_better ? zero[i] : chosen.zero;
+#endif
       most = larger(most, gain[i]);
     }
-#ifdef __CUDA_ARCH__  // An index that varies would move the arrays out of registers.
-    Best chosen{};
-    for (int i = 0; i < kCount; ++i) {
-      if (i == index) chosen = {i, scale[i] * fit[i], zero[i], most / energy};
-    }
-    return chosen;
-#else
-    return {index, scale[index] * fit[index], zero[index], most / energy};
+#ifndef __CUDA_ARCH__  // Here selecting floats would branch.
+    chosen.scale = scale[chosen.index] * fit[chosen.index];
+    chosen.zero = zero[chosen.index];
 #endif
+    chosen.kept = most / energy;
+    return chosen;
   }
 };
 

@@ -139,7 +139,7 @@ def test_quantize_follows_the_published_recipe(device):
     rows = torch.logspace(-7, 0, 40, device=device)[:, None]  # Down to scales that round to zero.
     values = torch.randn(3, 40, 64, device=device) * rows
     values[1] *= 1e-6
-    weight = om.quantize(values, "nvfp4")
+    weight = om.quantize(values, "nvfp4", search=False)
     assert (weight.block, weight.scale.dtype) == ((1, 16), FP8)
 
     blocks = values.cpu().unflatten(2, (-1, 16))

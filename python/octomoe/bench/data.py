@@ -24,9 +24,9 @@ class Inputs(NamedTuple):
 
 def _quantize(shape: Shape, values: torch.Tensor) -> om.Weight:
     if shape.format == "int4":
-        return om.quantize(values, "int4", (1, GROUP), scale_dtype=torch.bfloat16)
+        return om.quantize(values, "int4", (1, GROUP), scale_dtype=torch.bfloat16, search=False)
     if shape.format not in EIGHT_BIT or shape.scales == "block":
-        return om.quantize(values, shape.format)
+        return om.quantize(values, shape.format, search=False)
     if shape.scales == "channel":
         return om.quantize(values, shape.format, None)
     whole = om.quantize(values, shape.format, (values.shape[1], values.shape[2]))
