@@ -183,7 +183,7 @@ octomoe_status octomoe_quantize(const octomoe_tensor* values, const octomoe_weig
                                 const octomoe_context* context) {
   return guarded("quantize", [&](Arguments in) {
     quantize(in.tensor("values", values), in.weight("into", into), to_context(context),
-             Scaling::extremes);
+             octomoe::Scaling::extremes);
   });
 }
 
