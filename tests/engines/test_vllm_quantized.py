@@ -7,12 +7,13 @@ from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 
-from quantized import assert_block, every_case, write_model
+from quantized import FORMATS, assert_block, write_model
 
 pytest_plugins = ["vllm_layers"]
 
 
-@every_case
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen2_moe"])
 @pytest.mark.usefixtures("config")
 def test_a_quantised_checkpoint_loads(tmp_path, family, format):
     folder = write_model(family, format, tmp_path)
