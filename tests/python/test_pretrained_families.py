@@ -66,10 +66,10 @@ def test_a_family_loads_is_quantised_and_is_saved(architecture, tmp_path):
     plain = from_pretrained(source)
     assert any(isinstance(module, Replacement) for module in plain.modules())
     assert error_of(results(model, plain, inputs), expected) < FP32_ERROR
-    assert plain.num_parameters() == model.model.num_parameters()
     save_blocks(plain, tmp_path / "plain")
     own = type(plain).from_pretrained(tmp_path / "plain", experts_implementation="eager")
     assert torch.equal(results(model, own, inputs), expected)
+    assert plain.num_parameters() == own.num_parameters()
 
     rounded = from_pretrained(source, **RECIPE)
     wanted = results(model, rounded, inputs)

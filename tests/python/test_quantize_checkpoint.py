@@ -123,7 +123,7 @@ def test_a_checkpoint_of_the_first_release():
 COMPRESSED = {
     "fp8": "fp8",
     "int8": "uint8",
-    "int8 --group-size 64 --zero-points": "uint8",
+    "int8 --group-size 32 --zero-points": "uint8",
     "int4": "int4",
     "int4 --group-size 128 --zero-points": "int4",
     "mxfp4": "mxfp4",

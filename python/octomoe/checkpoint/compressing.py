@@ -23,6 +23,8 @@ _NOT_IN_TRANSFORMERS = (
     "aria",
     "ergo",
     "gpt_oss",
+    "inkling2",
+    "inkling2_loop",
     "jetmoe",
     "muse_spark",
     "openai_privacy_filter",

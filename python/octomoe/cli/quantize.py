@@ -1,7 +1,6 @@
 """`octomoe quantize`: a checkpoint's experts to 8 or 4 bits."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import signal
@@ -22,6 +21,7 @@ from octomoe.cli import options
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _BLOCK_FP8 = "fp8_block"
+_INT8_GROUP = 64
 FORMATS = (_BLOCK_FP8, "fp8", "int8", "int4", "mxfp4", "nvfp4")
 
 
@@ -32,7 +32,7 @@ def quantize(
     format: Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")] = _BLOCK_FP8,
     group_size: Annotated[
         int | None,
-        typer.Option(help="Columns that share a scale: by default 32 in int4, and a row in int8."),
+        typer.Option(help="Columns that share a scale: by default 32 in int4, and 64 in int8."),
     ] = None,
     zero_points: Annotated[
         bool, typer.Option("--zero-points", help="A zero point for each scale of int4 or int8.")
@@ -64,10 +64,11 @@ def recipe_of(format: str, group_size: int | None, zero_points: bool) -> Recipe 
         raise ValueError(f"--group-size or --zero-points was given, but {format} takes neither.")
     if format == _BLOCK_FP8:
         return None
-    # compressed-tensors packs 8-bit integers with 128 added.
-    recipe = Recipe.of("quantize", "uint8" if format == "int8" else format, group_size, zero_points)
-    by_row = format in ("fp8", "int8") and group_size is None
-    return dataclasses.replace(recipe, block=None) if recipe and by_row else recipe
+    if format == "fp8":
+        return Recipe(format, None)
+    if format == "int8":  # compressed-tensors adds 128, and some of vLLM's kernels need groups.
+        format, group_size = "uint8", _INT8_GROUP if group_size is None else group_size
+    return Recipe.of("quantize", format, group_size, zero_points)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from octomoe.integrations.transformers import registry
 from octomoe.integrations.transformers.modules import Replacement
 from octomoe.integrations.transformers.saving import saved_state
 
+#: transformers' way back to these families' published names goes wrong for numbered experts.
+_MISNAMING = ("ergo", "hy_v4", "hy_v4_vl")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -37,7 +39,7 @@ def _saving_experts(save: Callable[..., Any]) -> Callable[..., Any]:
         call.arguments["state_dict"] = state
         if description is None:
             return save(*call.args, **call.kwargs)
-        if model.config.model_type == "ergo":  # Its published names have no numbered experts.
+        if model.config.model_type in _MISNAMING:
             call.arguments["save_original_format"] = False
         model.config.quantization_config = description
         try:

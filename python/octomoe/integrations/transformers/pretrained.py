@@ -196,7 +196,8 @@ def _class_and_options(files: Files, options: dict[str, Any]) -> tuple[Any, dict
     kind = getattr(transformers, names[0]) if names else causal[type(config)]
     if kind.can_generate() and "generation_config" not in options:
         legacy: dict[str, Any] = {"config_file_name": CONFIG, "_from_model_config": True}
-        options["generation_config"] = transformers.GenerationConfig.from_pretrained(
+        generation = getattr(kind, "generation_config_class", transformers.GenerationConfig)
+        options["generation_config"] = generation.from_pretrained(
             files.folder, **({} if files.has(_GENERATION) else legacy)
         )
     return kind, options | {"config": config, "dtype": dtype}

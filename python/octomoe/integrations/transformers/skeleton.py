@@ -111,13 +111,13 @@ class Vacancy:
 
 
 def modules_by_layer(model: nn.Module) -> Mapping[int, list[str]]:
-    """Those with routed experts. A layer has two if an encoder and a decoder share it."""
+    """Those with routed experts. If an encoder shares a layer with the decoder, it comes last."""
     found: dict[int, list[str]] = {}
     for name, module in model.named_modules():
         is_ours = registry.reaches(module) or type(module).__name__ in _BLOCKS
         if is_ours and (match := _LAYER.fullmatch(name)):
             found.setdefault(int(match[1]), []).append(name)
-    return found
+    return {index: sorted(names, key=lambda n: "encoder" in n) for index, names in found.items()}
 
 
 class Emptying(QuantizationConfigMixin):
