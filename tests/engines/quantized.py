@@ -14,14 +14,15 @@ from octomoe.cli.quantize import recipe_of
 _SIZES = {"vocab_size": 512, "hidden_size": 512, "num_hidden_layers": 1, "num_experts_per_tok": 2}
 _SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 8, "initializer_range": 0.04}
 _WIDE = {"num_local_experts": 4, "intermediate_size": 256, "max_position_embeddings": 512}
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
 _FAMILIES = {
     "granitemoe": _WIDE,
     "mixtral": _WIDE,
-    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 256}
-    | {"shared_expert_intermediate_size": 256},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 256, "head_dim": 64},
     "deepseek_v3": {"n_routed_experts": 4, "moe_intermediate_size": 256, "q_lora_rank": 256}
     | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "moe_layer_freq": 1}
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "max_position_embeddings": 512},
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "max_position_embeddings": 512}
+    | {"rope_parameters": _YARN | {"rope_theta": 10000.0, "mscale": 1.0, "mscale_all_dim": 1.0}},
 }
 FORMATS = ("fp8", "int8", "int4", "int4+zeros", "mxfp4", "nvfp4")
 

@@ -13,7 +13,7 @@ pytest_plugins = ["vllm_layers"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen3_moe"])
 @pytest.mark.usefixtures("config")
 def test_a_quantised_checkpoint_loads(tmp_path, family, format):
     folder = write_model(family, format, tmp_path)

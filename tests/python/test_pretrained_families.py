@@ -92,6 +92,6 @@ def test_a_family_loads_is_quantised_and_is_saved(architecture, tmp_path):
             tmp_path / "made", experts_implementation="eager", quantization_config=expanding
         )
         error = error_of(results(model, theirs, inputs), wanted)
-    except (RuntimeError, NotImplementedError, AttributeError):
+    except (RuntimeError, NotImplementedError, AttributeError, ValueError):
         error = math.inf
     assert (error < FP32_ERROR) == (not said), "`quantize` warns exactly where transformers fails"

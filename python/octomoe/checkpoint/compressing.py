@@ -17,7 +17,7 @@ from octomoe.checkpoint.files import Files
 from octomoe.checkpoint.routed import Routed
 from octomoe.checkpoint.storage import Storage
 
-#: The families whose experts transformers reads only from stacks, and so not from this layout.
+#: The families that transformers cannot read in this layout. Most it knows only as stacks.
 _NOT_IN_TRANSFORMERS = (
     *ONLY_STACKS,
     "aria",
@@ -26,9 +26,11 @@ _NOT_IN_TRANSFORMERS = (
     "inkling2",
     "inkling2_loop",
     "jetmoe",
+    "minimax_m3_vl",
     "muse_spark",
     "openai_privacy_filter",
     "step3p7",
+    "unlimited_ocr",
 )
 
 
@@ -105,7 +107,7 @@ class Compressing:
 
     def caveat(self, output: Path) -> str | None:
         if self._family in _NOT_IN_TRANSFORMERS:
-            why = f"has no reader for {self._family}'s experts in this layout"
+            why = f"cannot read {self._family} in this layout"
         elif self._family == "llama4":  # It makes linear layers of these.
             return None
         elif self._recipe.format == "nvfp4" or self._recipe.zero_points:

@@ -14,7 +14,9 @@ from octomoe.integrations.transformers.modules import Replacement
 from octomoe.integrations.transformers.saving import saved_state
 
 #: transformers' way back to these families' published names goes wrong for numbered experts.
-_MISNAMING = ("ergo", "hy_v4", "hy_v4_vl")
+_MISNAMING = ("ergo", "hy_v4", "step3p")
+#: For this one it looks for the experts' parameters.
+_NEEDING_PARAMETERS = "qwen3_vl_moe"
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -37,10 +39,11 @@ def _saving_experts(save: Callable[..., Any]) -> Callable[..., Any]:
         call = inspect.signature(save).bind(model, *arguments, **options)
         state, description = saved_state(model, call.arguments.get("state_dict"))
         call.arguments["state_dict"] = state
+        kind = model.config.model_type
+        if kind.startswith(_NEEDING_PARAMETERS) or (description and kind.startswith(_MISNAMING)):
+            call.arguments["save_original_format"] = False
         if description is None:
             return save(*call.args, **call.kwargs)
-        if model.config.model_type in _MISNAMING:
-            call.arguments["save_original_format"] = False
         model.config.quantization_config = description
         try:
             return save(*call.args, **call.kwargs)
