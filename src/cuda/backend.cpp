@@ -1,11 +1,11 @@
 #include "cuda/backend.h"
 
-#include "cuda/decode/decode.h"
 #include "cuda/general/general.h"
-#include "cuda/kernels.h"
+#include "cuda/ops/ops.h"
 #include "cuda/plan.h"
 #include "cuda/runtime.h"
 #include "cuda/sm90/pipeline.h"
+#include "cuda/stream/pipeline.h"
 
 namespace octomoe::cuda {
 namespace {
@@ -26,7 +26,7 @@ class CudaBackend final : public core::Backend {
            std::byte* workspace, const Context& context) const override {
     const Queue queue(layer.device, context, layer.max_sms);
     switch (static_cast<Pipeline>(choice.variant)) {
-      case Pipeline::decode: return decode::run(queue, layer, batch, workspace);
+      case Pipeline::stream: return stream::run(queue, layer, batch, workspace);
       case Pipeline::general: return general::run(queue, layer, batch, workspace);
       default: return sm90::run(queue, layer, batch, choice, workspace);
     }

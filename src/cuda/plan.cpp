@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "cuda/decode/decode.h"
 #include "cuda/general/general.h"
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/schedule.h"
+#include "cuda/stream/pipeline.h"
 
 namespace octomoe::cuda {
 namespace {
@@ -30,7 +30,7 @@ Workhorse workhorse(const core::Layer& layer) {
 }
 
 bool may_decode(const core::Layer& layer) {
-  return layer.precision != Precision::a8 && !layer.batch_invariant && decode::takes(layer) &&
+  return layer.precision != Precision::a8 && !layer.batch_invariant && stream::takes(layer) &&
          is_hopper(layer.device);
 }
 
@@ -65,7 +65,7 @@ const char* wgmma_reason(const core::Layer& layer, Precision precision) {
   if (precision == Precision::a8) {
     return "enough rows for each expert for 8-bit tensor cores to be faster";
   }
-  return decode::takes(layer) ? "too many rows for the decode kernels"
+  return stream::takes(layer) ? "too many rows for the decode kernels"
                               : "the decode kernels do not take these sizes or scales";
 }
 
@@ -77,8 +77,8 @@ core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning&
             .reason =
                 tuning.decode ? kTuned : "few rows for each expert, so weight traffic is the limit",
             .precision = Precision::a16,
-            .chunk_tokens = decode::kMaxSlots / top_k,
-            .variant = static_cast<int>(Pipeline::decode),
+            .chunk_tokens = stream::kMaxSlots / top_k,
+            .variant = static_cast<int>(Pipeline::stream),
             .tuning = {.decode = true}};
   }
   const auto [precision, obstacle] = workhorse(layer);
@@ -104,7 +104,7 @@ std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
   const auto chunk = [&](int most) { return std::min(tokens, most); };
   const auto [precision, obstacle] = workhorse(layer);
   return std::max(
-      decode::workspace_bytes(layer, chunk(decode::kMaxSlots / top_k), top_k),
+      stream::workspace_bytes(layer, chunk(stream::kMaxSlots / top_k), top_k),
       obstacle != nullptr
           ? general::workspace_bytes(layer, chunk(general::max_chunk_tokens(layer, top_k)), top_k)
           : sm90::workspace_bytes(layer, precision,

@@ -11,7 +11,7 @@
 namespace octomoe::cuda {
 
 /// The values of core::Choice::variant.
-enum class Pipeline : std::uint8_t { decode, wgmma, general };
+enum class Pipeline : std::uint8_t { stream, wgmma, general };
 
 core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning& tuning);
 

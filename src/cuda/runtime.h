@@ -43,7 +43,7 @@ class Queue {
   };
 
   /// Launches `kernel`, which may start while its predecessor in the stream still runs: see
-  /// dependency.cuh. It may get fewer blocks than asked for, so it loops over its work.
+  /// ptx/pdl.cuh. It may get fewer blocks than asked for, so it loops over its work.
   template <class Params>
   void launch(void (*kernel)(Params), Shape shape, const Params& params) const {
     launch(reinterpret_cast<const void*>(kernel), shape, &params, true);

@@ -26,33 +26,33 @@ endif()
 
 find_package(CUDAToolkit REQUIRED)
 include(cmake/generate_wgmma.cmake)
-generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/sm90/wgmma_shapes.cuh" 16 32 64 128 256)
+generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/ptx/wgmma_shapes.cuh" 16 32 64 128 256)
 
 # These also serve other GPUs than Hopper: Ampere and Ada directly, and later ones through PTX.
 set(octomoe_portable_kernels
   src/cuda/general/general.cu
-  src/cuda/logits.cu
-  src/cuda/probe.cu
-  src/cuda/quantize.cu
-  src/cuda/route.cu
-  src/cuda/send.cu
-  src/cuda/sort.cu
-  src/cuda/stage.cu)
+  src/cuda/ops/logits.cu
+  src/cuda/ops/probe.cu
+  src/cuda/ops/quantize.cu
+  src/cuda/ops/route.cu
+  src/cuda/ops/send.cu
+  src/cuda/ops/sort.cu
+  src/cuda/ops/convert.cu)
 set_source_files_properties(${octomoe_portable_kernels} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
 
 target_sources(octomoe PRIVATE
   ${octomoe_portable_kernels}
   src/cuda/backend.cpp
-  src/cuda/decode/decode.cu
+  src/cuda/stream/pipeline.cu
   src/cuda/plan.cpp
   src/cuda/runtime.cpp
-  src/cuda/sm90/combine.cu
-  src/cuda/sm90/gemm_bf16.cu
-  src/cuda/sm90/gemm_four_bit.cu
-  src/cuda/sm90/gemm_scaled.cu
+  src/cuda/sorted/combine.cu
+  src/cuda/sm90/instances/bf16.cu
+  src/cuda/sm90/instances/four_bit.cu
+  src/cuda/sm90/instances/scaled.cu
   src/cuda/sm90/pipeline.cpp
-  src/cuda/sm90/prepare.cu
+  src/cuda/sorted/prepare.cu
   src/cuda/sm90/scale_runs.cpp
   src/cuda/sm90/schedule.cpp
   src/cuda/sm90/tensor_map.cpp)

@@ -1,12 +1,12 @@
 // The order of the Hopper GEMM's tickets. One that came before what it needs could hang the GPU.
-#include "cuda/sm90/order.h"
+#include "cuda/sorted/order.h"
 
 #include <gtest/gtest.h>
 
 #include <map>
 #include <utility>
 
-namespace octomoe::cuda::sm90 {
+namespace octomoe::cuda::sorted {
 namespace {
 
 void expect_a_safe_order(const Schedule& schedule, int tiles) {
@@ -23,7 +23,7 @@ void expect_a_safe_order(const Schedule& schedule, int tiles) {
     } else if (turn.phase == Phase::down) {
       // It may stand for any tile of its panel.
       const int tile = turn.index / tickets_per_tile(schedule.down_items, schedule.cluster_blocks);
-      const int needed = schedule.bands > 1 ? tiles : std::min(tiles, tile + kPanelTiles);
+      const int needed = schedule.bands > 1 ? tiles : std::min(tiles, tile + kSupertileTiles);
       ASSERT_GE((seen[{Phase::gate_up, 0}]), needed * gate_up);
     }
   }
@@ -61,4 +61,4 @@ TEST(Order, EveryTicketComesOnceAndAfterWhatItNeeds) {
 }
 
 }  // namespace
-}  // namespace octomoe::cuda::sm90
+}  // namespace octomoe::cuda::sorted

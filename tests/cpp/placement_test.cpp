@@ -1,12 +1,12 @@
 // The order of the Hopper GEMM's work items, which is plain arithmetic and needs no GPU.
-#include "cuda/sm90/placement.h"
+#include "cuda/sorted/placement.h"
 
 #include <gtest/gtest.h>
 
 #include <map>
 #include <utility>
 
-namespace octomoe::cuda::sm90 {
+namespace octomoe::cuda::sorted {
 namespace {
 
 void expect_every_item_once(int tiles, int columns, int blocks) {
@@ -35,7 +35,7 @@ void expect_every_item_once(int tiles, int columns, int blocks) {
 }
 
 TEST(Placement, TicketsCoverEveryItemOnce) {
-  for (int tiles = 1; tiles <= 4 * kPanelTiles + 1; ++tiles) {
+  for (int tiles = 1; tiles <= 4 * kSupertileTiles + 1; ++tiles) {
     for (const int columns : {1, 2, 3, 7, 16}) {
       for (const int blocks : {1, 2}) expect_every_item_once(tiles, columns, blocks);
     }
@@ -43,4 +43,4 @@ TEST(Placement, TicketsCoverEveryItemOnce) {
 }
 
 }  // namespace
-}  // namespace octomoe::cuda::sm90
+}  // namespace octomoe::cuda::sorted

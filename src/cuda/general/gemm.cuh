@@ -4,7 +4,7 @@
 //   down     partials[slot, :] = h[slot] * down[e]^T
 //
 // A block takes up to 128 slots of one expert times two halves of 64 weight rows, 64 columns at a
-// time. Every thread decodes and scales 32 weights into shared memory, so nothing after that knows
+// time. Every thread expands and scales 32 weights into shared memory, so nothing after that knows
 // the format. Latency is the limit: only a second block on the multiprocessor hides any of it.
 #pragma once
 
@@ -12,10 +12,10 @@
 #include <type_traits>
 
 #include "core/batch.h"
-#include "cuda/copy.cuh"
-#include "cuda/dependency.cuh"
-#include "cuda/mma.cuh"
-#include "cuda/octet.cuh"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/pdl.cuh"
+#include "cuda/rows/octet.cuh"
 
 namespace octomoe::cuda::general {
 
@@ -49,7 +49,7 @@ struct Params {
   int columns;  ///< The tiles of weights.
 
   /// Whether the halves are the same rows of gate and up, not consecutive rows of one matrix.
-  __host__ __device__ bool is_paired() const { return !down && layer.activation.gated; }
+  __host__ __device__ bool is_gated() const { return !down && layer.activation.gated; }
   __device__ int expert_of(int slot) const {
     return layer.subset.local(
         batch.ids.int_at(batch.top_k.quotient(slot), batch.top_k.remainder(slot)));
@@ -80,7 +80,7 @@ inline constexpr DType kElementType = std::is_same_v<Element, float> ? DType::fp
 
 /// Writes the values of columns `col` to `col` + kRunCols, with zeros past the last.
 template <int kMostBits, class Element>
-__device__ __forceinline__ void decode_run(const Half& half, int expert, int row, int col,
+__device__ __forceinline__ void expand_run(const Half& half, int expert, int row, int col,
                                            Element* target) {
   const core::Matrix& matrix = half.matrix;
   if (!half.whole_runs || col + kRunCols > matrix.cols) {
@@ -154,7 +154,7 @@ struct WarpTile {
       std::uint32_t weights[2][4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        load_matrices(
+        ldmatrix_x4(
             weights[half],
             shared_address(
                 &step.weights[first_output(half) + lane % 16][col + lane / 16 * kWordCols]));
@@ -163,8 +163,8 @@ struct WarpTile {
       for (int band = 0; band < kBands; ++band) {
         if (first_row(band) >= rows) continue;
         std::uint32_t inputs[4];
-        load_matrices(inputs, shared_address(&step.rows[first_row(band) + lane / 16 * 8 + lane % 8]
-                                                       [col + lane / 8 % 2 * kWordCols]));
+        ldmatrix_x4(inputs, shared_address(&step.rows[first_row(band) + lane / 16 * 8 + lane % 8]
+                                                     [col + lane / 8 % 2 * kWordCols]));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           float (&own)[4] = sums[band][i / 2][i % 2];
@@ -202,9 +202,9 @@ __device__ __forceinline__ void fetch_rows(const Params& params, Shared<Element>
   for (int row = threadIdx.x / kRowLanes; row < rows; row += kThreads / kRowLanes) {
     const int slot = shared.slots[row];
     const int index = params.down ? slot : params.batch.top_k.quotient(slot);
-    copy_16_or_zeros(shared_address(&shared.step.rows[row][own]),
-                     static_cast<const Element*>(source.data) + source.index(index, 0) + col + own,
-                     true);
+    cp_async_16_zfill(shared_address(&shared.step.rows[row][own]),
+                      static_cast<const Element*>(source.data) + source.index(index, 0) + col + own,
+                      true);
   }
 }
 
@@ -212,7 +212,7 @@ __device__ __forceinline__ void fetch_rows(const Params& params, Shared<Element>
 template <class Element>
 __device__ __forceinline__ void store_tile(const Params& params, const Shared<Element>& shared,
                                            int expert, int rows, int first_output) {
-  const int width = params.is_paired() ? kHalfOutputs : kTileOutputs;
+  const int width = params.is_gated() ? kHalfOutputs : kTileOutputs;
   const int own = threadIdx.x % width;
   const int output = first_output + own;
   const bool exists = output < params.halves[0].matrix.rows;
@@ -239,7 +239,7 @@ __global__ void __launch_bounds__(kThreads, kMma ? 2 : 1)
     gemm_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) std::uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<Element>*>(memory);
-  take_turn();
+  pdl_wait_and_trigger();
 #pragma unroll 1
   for (int item = blockIdx.x; item < params.tiles * params.columns; item += gridDim.x) {
     const int* slots = params.order + item / params.columns * kTileRows;
@@ -248,7 +248,7 @@ __global__ void __launch_bounds__(kThreads, kMma ? 2 : 1)
     if (rows == 0) return;
     if (slot >= 0) shared.slots[threadIdx.x] = slot;
     const int expert = params.expert_of(slots[0]);
-    const int width = params.is_paired() ? kHalfOutputs : kTileOutputs;
+    const int width = params.is_gated() ? kHalfOutputs : kTileOutputs;
     const int first_output = item % params.columns * width;
     const int own = threadIdx.x / 2;
     const int run = threadIdx.x % 2 * kRunCols;
@@ -260,9 +260,9 @@ __global__ void __launch_bounds__(kThreads, kMma ? 2 : 1)
 #pragma unroll 1
     for (int col = 0; col < half.matrix.cols; col += kStepCols) {
       fetch_rows(params, shared, rows, col);
-      decode_run<kMma ? 16 : 32>(half, expert, weight_row, col + run,
+      expand_run<kMma ? 16 : 32>(half, expert, weight_row, col + run,
                                  &shared.step.weights[own][run]);
-      await_copies();
+      cp_async_wait_all();
       __syncthreads();  // The step is complete.
       if constexpr (kMma) {
         tile.add<Element>(shared.step, rows);

@@ -4,7 +4,7 @@
 #include "core/arena.h"
 #include "core/backend.h"
 #include "cuda/general/gemm.cuh"
-#include "cuda/kernels.h"
+#include "cuda/ops/ops.h"
 
 namespace octomoe::cuda::general {
 namespace {
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kCombineWarps* kWarp)
   const int hidden = params.layer.hidden();
   const int pieces = core::ceil_div(hidden, kWarpOctetCols);
   const int terms = batch.combine ? int{batch.top_k} : 1;
-  take_turn();
+  pdl_wait_and_trigger();
   for_each_by_warp(batch.out_rows() * pieces, [&](int index) {
     const int row = index / pieces;
     const int col = index % pieces * kWarpOctetCols + lane_index() * 8;
@@ -80,7 +80,7 @@ void multiply(const Queue& queue, Params params, bool down) {
   params.halves = {Half::of(down ? layer.down : layer.gate),
                    Half::of(down ? layer.down : layer.up)};
   params.columns = core::ceil_div<int>((down ? params.partials : params.h).row_stride,
-                                       params.is_paired() ? kHalfOutputs : kTileOutputs);
+                                       params.is_gated() ? kHalfOutputs : kTileOutputs);
   const auto with_mma =
       params.x.dtype == DType::fp32 ? gemm_kernel<float, true> : gemm_kernel<std::uint16_t, true>;
   queue.launch(is_fp32(layer) ? gemm_kernel<float, false> : with_mma,
@@ -121,17 +121,17 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
                       .h = buffers.h,
                       .partials = buffers.partials};
   sort(queue, buffers.sorting);
-  stage(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(),
-                layer.rounds(batch.x.values.dtype), layer.down.format});
+  convert(queue, {batch.x, buffers.x, batch.tokens, layer.hidden(),
+                  layer.rounds(batch.x.values.dtype), layer.down.format});
   multiply(queue, params, false);
   if (layer.precision == Precision::a8) {
-    stage(queue, {{buffers.h},
-                  buffers.h,
-                  batch.slots(),
-                  layer.intermediate(),
-                  true,
-                  layer.down.format,
-                  layer.h_lead()});
+    convert(queue, {{buffers.h},
+                    buffers.h,
+                    batch.slots(),
+                    layer.intermediate(),
+                    true,
+                    layer.down.format,
+                    layer.h_lead()});
   }
   multiply(queue, params, true);
   const int warps = batch.out_rows() * core::ceil_div(layer.hidden(), kWarpOctetCols);

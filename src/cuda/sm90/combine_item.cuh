@@ -8,8 +8,8 @@
 
 #include <type_traits>
 
-#include "cuda/sm90/combine.cuh"
 #include "cuda/sm90/shared.cuh"
+#include "cuda/sorted/combine.cuh"
 
 namespace octomoe::cuda::sm90 {
 
@@ -67,11 +67,11 @@ __device__ __forceinline__ void load_pieces(const GemmParams& params, Shared& sh
 #pragma unroll 16
     for (int i = 0; i < kWarp; ++i) {
       const int from = __shfl_sync(kAllLanes, piece, i);
-      copy_16_or_zeros(target + i * kPieceBytes, source + std::int64_t{from} * kWarp, from >= 0);
+      cp_async_16_zfill(target + i * kPieceBytes, source + std::int64_t{from} * kWarp, from >= 0);
     }
-    Barrier& full = shared.stage_full[stages.index()];
+    Mbarrier& full = shared.stage_full[stages.index()];
     if (elect_one()) full.arrive();
-    full.arrive_after_copies();
+    full.arrive_after_cp_async();
   }
 }
 

@@ -17,7 +17,7 @@
 // The same warps also combine finished bands of outputs: see order.h and combine_item.cuh.
 #pragma once
 
-#include "cuda/dependency.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/loader.cuh"
 #include "cuda/sm90/scheduler.cuh"
@@ -100,10 +100,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.init_barriers();
-  if (warp == 1 && lane_index() < 3) prefetch_map(params.operands[lane_index()].map);
+  if (warp == 1 && lane_index() < 3) tma_prefetch_descriptor(params.operands[lane_index()].map);
   __syncthreads();
   if (params.schedule.cluster_blocks == 2) sync_cluster();  // Both blocks' barriers exist.
-  take_turn();
+  pdl_wait_and_trigger();
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kHelperRegisters));

@@ -8,10 +8,10 @@
 // These warps share their issue slots with the math warps, so each instruction here counts.
 #pragma once
 
-#include "cuda/sm90/cluster.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/sm90/combine_item.cuh"
 #include "cuda/sm90/shared.cuh"
-#include "cuda/sm90/staged_scales.cuh"
+#include "cuda/sm90/tiles/staged_scales.cuh"
 
 namespace octomoe::cuda::sm90 {
 
@@ -51,8 +51,8 @@ class RowLoader {
       const int done = i * kRowsAtOnce;
       const bool may_stop = done == 16 || done % (kRows == kTileRows ? 32 : kWarpRows) == 0;
       if (may_stop && done != 0 && done >= rows_) break;
-      copy_16(target + done * kPanelBytes,
-              codes_ + panel * kPanelBytes + std::uint64_t{sources_[i]} * stride_, policy);
+      cp_async_16(target + done * kPanelBytes,
+                  codes_ + panel * kPanelBytes + std::uint64_t{sources_[i]} * stride_, policy);
     }
   }
 
@@ -60,7 +60,7 @@ class RowLoader {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = thread_ + i * kLoaderThreads;
-      if (row < rows_) copy_4(shared_address(target + row), scales_[i]);
+      if (row < rows_) cp_async_4(shared_address(target + row), scales_[i]);
     }
   }
 
@@ -120,14 +120,14 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
     const std::uint64_t policy = cache_policy(
         uniform(item.weights_read_once) && operand.evicts_early ? Evict::first : Evict::normal);
     int output =
-        half_row(is_paired(params, phase), uniform(item.first_output), half) - operand.lead_rows;
+        half_row(is_gated(params, phase), uniform(item.first_output), half) - operand.lead_rows;
     const bool doubled =
         kArithmetic.doubles_steps() && may_double_steps(params, uniform(item.rows));
     int left = uniform(item.output_tiles * (doubled ? (item.steps + 1) / 2 : item.steps));
     const int want_at = min(left, kLookaheadSteps);
     const std::uint64_t row_policy =
         cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::normal);
-    if (boxed) fence_global_for_tma();  // Other blocks wrote the rows with ordinary stores.
+    if (boxed) fence_proxy_async_global();  // Other blocks wrote the rows with ordinary stores.
     stages.count = uniform(stages.count);
     shared_stages.count = uniform(shared_stages.count);
 
@@ -136,12 +136,12 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
 #pragma unroll 1
     for (int byte = 0; doubled && left > 0; --left, stages.advance()) {
       Stage& stage = shared.stages[stages.index()];
-      Barrier& full = shared.stage_full[stages.index()];
+      Mbarrier& full = shared.stage_full[stages.index()];
       if (left == want_at && elect_one()) shared.item_wanted.arrive();
       shared.stage_empty[stages.index()].wait(stages.emptied());
       if (elect_one()) {
-        full.arrive_expecting(Stage::kPanelSize);
-        copy_box(stage.bytes + half * Stage::kPanelSize, operand.doubled_map, byte, output, expert,
+        full.arrive_expect_tx(Stage::kPanelSize);
+        tma_load(stage.bytes + half * Stage::kPanelSize, operand.doubled_map, byte, output, expert,
                  full, policy);
       }
 #pragma unroll
@@ -154,7 +154,7 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
         const ScaleRuns& runs = operand.scale_runs;
         stage_scales(runs, stage, half, expert, output, byte / kPanelBytes * runs.stage_bytes);
       }
-      full.arrive_after_copies();
+      full.arrive_after_cp_async();
       byte += 2 * kWeightBytes;
       rows.advance(2);
       if (byte >= row_bytes) {
@@ -167,21 +167,21 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
 #pragma unroll 1
     for (int byte = 0; left > 0; --left, stages.advance()) {
       Stage& stage = shared.stages[stages.index()];
-      Barrier& full = shared.stage_full[stages.index()];
-      Barrier& peer_empty = shared.peer_empty[shared_stages.index()];
+      Mbarrier& full = shared.stage_full[stages.index()];
+      Mbarrier& peer_empty = shared.peer_empty[shared_stages.index()];
       std::uint8_t* weights = stage.bytes + Stage::weights(kArithmetic, half * kHalfOutputs);
       if (left == want_at && elect_one()) shared.item_wanted.arrive();
       shared.stage_empty[stages.index()].wait(stages.emptied());
       if (elect_one()) {
-        full.arrive_expecting(kHalfOutputs * kWeightBytes + (boxed ? kPanels * kHalfPanel : 0));
+        full.arrive_expect_tx(kHalfOutputs * kWeightBytes + (boxed ? kPanels * kHalfPanel : 0));
         if (!weights_shared) {
-          copy_box(weights, map, byte - lead_bytes, output, expert, full, policy);
+          tma_load(weights, map, byte - lead_bytes, output, expert, full, policy);
         } else if (!multicasts) {
           arrive_at_peer(peer_empty);
         }
 #pragma unroll
         for (int panel = 0; boxed && panel < kPanels; ++panel) {
-          copy_box(stage.bytes + Stage::panel(panel) + half * kHalfPanel,
+          tma_load(stage.bytes + Stage::panel(panel) + half * kHalfPanel,
                    down ? params.h_map : params.x_map,
                    byte * (kPanels * kPanelBytes / kWeightBytes) + panel * kPanelBytes,
                    first_row + half * kTileRows / 2, 0, full, row_policy);
@@ -191,12 +191,12 @@ __device__ __forceinline__ void load_items(const GemmParams& params, Shared& sha
       for (int panel = 0; !boxed && panel < kPanels; ++panel)
         rows.template load_codes<kTileRows>(stage, Stage::panel(panel), panel, row_policy);
       if (kArithmetic.scales_rows()) rows.load_scales(shared.row_scales[stages.index()]);
-      full.arrive_after_copies();
+      full.arrive_after_cp_async();
       if (weights_shared) {
         if (multicasts) {
           peer_empty.wait(shared_stages.filled());
           if (elect_one())
-            multicast_box(weights, map, byte - lead_bytes, output, expert, full, policy);
+            tma_load_multicast(weights, map, byte - lead_bytes, output, expert, full, policy);
         }
         shared_stages.advance();
       }

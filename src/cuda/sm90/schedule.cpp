@@ -43,7 +43,7 @@ Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tunin
   // Once many experts have more than one row tile, the limit is no longer memory but the link
   // between L2's two halves, which weights cross twice as often if two blocks each load them.
   const bool fills_tiles = expert_rows >= kTileRows - 16;
-  // Four-bit weights are little traffic, and a paired block decodes them all even for a few rows.
+  // Four-bit weights are little traffic, and a paired block expands them all even for a few rows.
   const bool four_bits = core::facts_of(layer.down.format).bits == 4;
   const bool pairs_pay = four_bits ? expert_rows / kTileRows >= 3 : fills_tiles;
   // A gathered wide stage takes a quarter longer than one by TMA, which outweighs a copy of x when

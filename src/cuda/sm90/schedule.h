@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/layer.h"
-#include "cuda/sm90/order.h"
+#include "cuda/sorted/order.h"
 #include "octomoe/tuning.h"
 
 namespace octomoe::cuda::sm90 {
@@ -20,6 +20,7 @@ struct Choices {
 Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tuning);
 
 /// `terms` is the slots in each row of the output.
-Schedule make_schedule(const core::Layer& layer, int slots, int terms, const Choices& choices);
+sorted::Schedule make_schedule(const core::Layer& layer, int slots, int terms,
+                               const Choices& choices);
 
 }  // namespace octomoe::cuda::sm90

@@ -7,7 +7,7 @@
 
 #include <cuda/atomic>
 
-#include "cuda/sm90/cluster.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/sm90/combine_item.cuh"
 #include "cuda/sm90/shared.cuh"
 
@@ -104,9 +104,9 @@ __device__ __forceinline__ void claim_item(const GemmParams& params, Shared& sha
                                            Ring<kTickets> ring, int tiles, Item& item) {
   Counters& counters = *params.buffers.counters;
   const bool leads = cluster_rank() == 0;
-  Barrier& sent = shared.ticket_sent[ring.index()];
+  Mbarrier& sent = shared.ticket_sent[ring.index()];
   if (!leads) {
-    sent.arrive_expecting(sizeof(int));
+    sent.arrive_expect_tx(sizeof(int));
     sent.wait(ring.filled());
   }
   int ticket = 0;
@@ -127,7 +127,7 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
   const Operand& operand = half_operand(params, item.phase, run / 2);
   const core::Matrix& matrix = operand.matrix;
   const core::Scales& scales = matrix.scales;
-  const int first_row = half_row(is_paired(params, item.phase), item.first_output, run / 2) +
+  const int first_row = half_row(is_gated(params, item.phase), item.first_output, run / 2) +
                         run % 2 * kScaleRows - operand.lead_rows;
   const int total = item.output_tiles * item.steps;
 
@@ -158,10 +158,10 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
 /// unless they are scattered or the weights would push them out again.
 __device__ __forceinline__ void prefetch_weight_scales(const GemmParams& params, const Item& item) {
   if (!half_operand(params, item.phase, 0).evicts_early) return;
-  const bool paired = is_paired(params, item.phase);
-  const int rows = paired ? kHalfOutputs : item.output_tiles * kTileOutputs;
+  const bool gated = is_gated(params, item.phase);
+  const int rows = gated ? kHalfOutputs : item.output_tiles * kTileOutputs;
 #pragma unroll 1
-  for (int half = 0; half < (paired ? 2 : 1); ++half) {
+  for (int half = 0; half < (gated ? 2 : 1); ++half) {
     const core::Matrix& matrix = half_operand(params, item.phase, half).matrix;
     const core::Scales& scales = matrix.scales;
     const int first_row = min(item.first_output, matrix.rows - 1);
@@ -188,7 +188,7 @@ __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item
     const core::Matrix& matrix = operand.matrix;
     const core::Scales& scales = matrix.scales;
     const int first_row =
-        half_row(is_paired(params, item.phase), item.first_output + tile * kTileOutputs, half) -
+        half_row(is_gated(params, item.phase), item.first_output + tile * kTileOutputs, half) -
         operand.lead_rows;
     std::uint32_t scale_bits[kLaneOutputs] = {};
     std::uint32_t bias_bits[kLaneOutputs] = {};

@@ -5,10 +5,10 @@
 #include <iterator>
 
 #include "core/activation.h"
-#include "cuda/async.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/params.h"
-#include "cuda/sm90/wgmma.cuh"
-#include "cuda/warp.cuh"
 
 namespace octomoe::cuda::sm90 {
 
@@ -98,15 +98,15 @@ struct Shared {
   Item items[kItems];
   int tickets[kTickets];  ///< From the cluster's first block.
 
-  Barrier stage_full[kStages];   ///< The stage and its row scales have landed.
-  Barrier stage_empty[kStages];  ///< Every math warp has read them.
-  Barrier item_ready[kItems];    ///< The item is described, and its input rows exist.
-  Barrier item_done[kItems];     ///< Every math warp has stored its results.
-  Barrier item_free[kItems];     ///< Nobody reads the item any more.
-  Barrier item_wanted;           ///< Both loaders are near the end of their item.
-  Barrier ticket_sent[kTickets];
-  Barrier ticket_read[kTickets];
-  Barrier peer_empty[kStages];  ///< The other block is ready for a stage of shared weights.
+  Mbarrier stage_full[kStages];   ///< The stage and its row scales have landed.
+  Mbarrier stage_empty[kStages];  ///< Every math warp has read them.
+  Mbarrier item_ready[kItems];    ///< The item is described, and its input rows exist.
+  Mbarrier item_done[kItems];     ///< Every math warp has stored its results.
+  Mbarrier item_free[kItems];     ///< Nobody reads the item any more.
+  Mbarrier item_wanted;           ///< Both loaders are near the end of their item.
+  Mbarrier ticket_sent[kTickets];
+  Mbarrier ticket_read[kTickets];
+  Mbarrier peer_empty[kStages];  ///< The other block is ready for a stage of shared weights.
 
   __device__ void init_barriers() {
     for (int i = 0; i < kStages; ++i) {
@@ -125,7 +125,7 @@ struct Shared {
     }
     item_wanted.init(2);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    fence_async_proxy();
+    fence_proxy_async_shared();
   }
 };
 
@@ -145,7 +145,7 @@ struct Step {
   const Stage& stage;
   const float* row_scales;     ///< With a8 or FP16.
   const float* weight_scales;  ///< With a8.
-  Barrier& empty;
+  Mbarrier& empty;
   bool has_second;  ///< Whether a stage with room for two steps has both.
 
   __device__ __forceinline__ void release() const { empty.arrive_as_warp(); }
@@ -163,13 +163,13 @@ __device__ __forceinline__ const Operand& half_operand(const GemmParams& params,
 }
 
 /// The first weight row of half `half` of an output tile.
-__device__ __forceinline__ int half_row(bool paired, int first_output, int half) {
-  return paired ? first_output : first_output + half * kHalfOutputs;
+__device__ __forceinline__ int half_row(bool gated, int first_output, int half) {
+  return gated ? first_output : first_output + half * kHalfOutputs;
 }
 
 /// Whether an item's two halves are the same rows of gate and up, not consecutive rows of one
 /// matrix.
-__device__ __forceinline__ bool is_paired(const Params& params, Phase phase) {
+__device__ __forceinline__ bool is_gated(const Params& params, Phase phase) {
   return phase == Phase::gate_up && params.layer.activation.gated;
 }
 

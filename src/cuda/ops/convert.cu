@@ -1,0 +1,46 @@
+// Conversion activations that the decode and general GEMMs cannot read in place.
+#include "cuda/ops/ops.h"
+#include "cuda/ptx/pdl.cuh"
+#include "cuda/rows/octet.cuh"
+
+namespace octomoe::cuda {
+namespace {
+
+__global__ void __launch_bounds__(4 * kWarp)
+    convert_kernel(const __grid_constant__ Conversion job) {
+  pdl_wait_and_trigger();
+  const int stride = static_cast<int>(job.target.row_stride);
+  const int pieces = core::ceil_div(stride + job.lead, kWarpOctetCols);
+  for_each_by_warp(job.rows * pieces, [&](int index) {
+    const int row = index / pieces;
+    const int own = index % pieces * kWarpOctetCols + lane_index() * 8 - job.lead;
+    const int col = own < 0 ? stride : own;
+    Octet values[1];
+    const core::Rows source = job.source.from_row(row);
+    load_octets(source.values, 0, col, job.cols, values);
+    const bool scaled = source.scales && col < job.cols;
+    const float given = scaled ? source.scales.at(0, col / core::kActivationBlock) : 1;
+    float largest = 0;
+#pragma unroll
+    for (float& value : values[0]) largest = fmaxf(largest, fabsf(value *= given));
+    if (job.rounds) {
+      const float scale =
+          core::activation_scale(job.format, max_over_lanes<core::kActivationBlock / 8>(largest));
+      const float factor = core::fp8_inverse_scale(scale);
+#pragma unroll
+      for (float& value : values[0])
+        value = core::round_activation(job.format, value * factor) * scale;
+    }
+    store_octet(job.target, row, col, stride, values[0]);
+  });
+}
+
+}  // namespace
+
+void convert(const Queue& queue, const Conversion& job) {
+  const int warps =
+      job.rows * core::ceil_div<int>(job.target.row_stride + job.lead, kWarpOctetCols);
+  queue.launch(convert_kernel, {core::ceil_div(warps, 4), 4 * kWarp}, job);
+}
+
+}  // namespace octomoe::cuda

@@ -1,0 +1,38 @@
+// The small kernels that stand outside the expert pipelines.
+#pragma once
+
+#include <cstddef>
+
+#include "core/batch.h"
+#include "core/copies.h"
+#include "core/grouping.h"
+#include "core/layer.h"
+#include "core/quantization.h"
+#include "core/routing.h"
+#include "core/sorting.h"
+#include "cuda/runtime.h"
+
+namespace octomoe::cuda {
+
+/// Rewrites rows of activations as a GEMM reads them.
+struct Conversion {
+  core::Rows source;
+  core::Array target;  ///< Its rows are filled up with zeros. It may be the source.
+  int rows;
+  int cols;
+  bool rounds = false;  ///< For precision a8: to the grid of `format`.
+  Format format = Format::fp8;
+  int lead = 0;  ///< The columns that the first rounded block lacks; a multiple of 8.
+};
+
+void convert(const Queue& queue, const Conversion& job);
+bool try_project(const Queue& queue, const core::Projection& job);
+void route(const Queue& queue, const core::Routing& routing);
+void sort(const Queue& queue, const core::Sorting& sorting);
+void assign(const Queue& queue, const core::Grouping& grouping);
+void quantize(const Queue& queue, const core::Quantization& job);
+void dequantize(const Queue& queue, const core::Matrix& matrix, int experts, float* out);
+void send(const Queue& queue, const core::Copies& copies);
+void read_probe(const Queue& queue, const std::byte* data, std::size_t bytes);
+
+}  // namespace octomoe::cuda

@@ -1,0 +1,82 @@
+// The sort on its own, for `octomoe::sort` and the general pipeline; and ids for grouped rows.
+#include "cuda/ops/ops.h"
+#include "cuda/ops/sort.cuh"
+#include "cuda/ptx/pdl.cuh"
+
+namespace octomoe::cuda {
+namespace {
+
+struct SortJob {
+  core::Batch batch;
+  core::Sorting sorting;
+  Segments segments;
+  int length;
+
+  __device__ const core::Subset& subset() const { return sorting.subset; }
+  __device__ int* segment_counts() const { return sorting.segment_counts; }
+  __device__ int tile_rows() const { return sorting.align; }
+  __device__ void finish(int /*tiles*/) const {}
+
+  __device__ int place_expert(const ExpertRows& owner, bool writes) const {
+    const int start = owner.first_tile * sorting.align;
+    if (writes) sorting.starts[owner.expert] = start, sorting.counts[owner.expert] = owner.rows;
+    return start;
+  }
+
+  __device__ auto slot_placer(int slot) const {
+    return [=, this](int row) {
+      if (row >= 0) sorting.order[row] = slot;
+    };
+  }
+};
+
+__global__ void __launch_bounds__(kSortThreads, 1)
+    count_and_clear_kernel(const __grid_constant__ SortJob job) {
+  extern __shared__ int counts[];
+  pdl_wait_and_trigger();
+  for (int i = blockIdx.x * kSortThreads + threadIdx.x; i < job.length;
+       i += gridDim.x * kSortThreads) {
+    job.sorting.order[i] = -1;
+  }
+  for (int segment = blockIdx.x; segment < job.segments.count; segment += gridDim.x) {
+    count_segment(job, job.segments, segment, counts);
+  }
+}
+
+__global__ void __launch_bounds__(kSortThreads, 1)
+    sort_kernel(const __grid_constant__ SortJob job) {
+  extern __shared__ int counts[];
+  pdl_wait_and_trigger();
+  for (int segment = blockIdx.x; segment < job.segments.count; segment += gridDim.x) {
+    sort_segment(job, job.segments, segment, counts);
+  }
+}
+
+constexpr int kAssignThreads = 256;
+
+__global__ void __launch_bounds__(kAssignThreads)
+    assign_kernel(const __grid_constant__ core::Grouping grouping) {
+  pdl_wait_and_trigger();
+  for (int index = blockIdx.x * kAssignThreads + threadIdx.x; index < grouping.rows;
+       index += gridDim.x * kAssignThreads) {
+    grouping.assign(index);
+  }
+}
+
+}  // namespace
+
+void sort(const Queue& queue, const core::Sorting& sorting) {
+  const SortJob job{sorting.batch, sorting, Segments::of(sorting.batch.slots(), true),
+                    sorting.length()};
+  const Queue::Shape shape{job.segments.count, kSortThreads,
+                           2 * sorting.subset.count * sizeof(int)};
+  queue.launch(count_and_clear_kernel, shape, job);
+  queue.launch(sort_kernel, shape, job);
+}
+
+void assign(const Queue& queue, const core::Grouping& grouping) {
+  queue.launch(assign_kernel, {core::ceil_div(grouping.rows, kAssignThreads), kAssignThreads},
+               grouping);
+}
+
+}  // namespace octomoe::cuda

@@ -1,0 +1,29 @@
+// Steering the compiler, where it would make slow code. No result depends on any of these.
+#pragma once
+
+#include "cuda/ptx/warp.cuh"
+
+namespace octomoe::cuda {
+
+/// A zero that ptxas cannot see through, for giving it a dependency that it would otherwise drop.
+__device__ __forceinline__ unsigned opaque_zero() { return gridDim.y - 1; }
+
+/// Keeps the compiler from moving a use of `values` across the asynchronous statements round it.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <class Word, int kCount>
+__device__ __forceinline__ void pin(Word (&values)[kCount]) {
+#pragma unroll
+  for (Word& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+/// Keeps a value in a register. ptxas would otherwise derive it again for every stage.
+__device__ __forceinline__ unsigned kept(unsigned value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
+}  // namespace octomoe::cuda

@@ -1,0 +1,107 @@
+// The last kernel of the wgmma pipeline. It combines the last band of outputs, which is often the
+// only one. One warp takes 512 columns of one token.
+//
+// Memory traffic is the limit, so partials that are still in L2 are dropped there once read.
+#include "cuda/ptx/cache.cuh"
+#include "cuda/ptx/pdl.cuh"
+#include "cuda/sorted/combine.cuh"
+
+namespace octomoe::cuda::sorted {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kOctets = 2;
+constexpr int kPieceCols = kOctets * kWarpOctetCols;
+constexpr int kSlotsInFlight = 4;
+
+struct CombineParams : Params {
+  int first_output;
+  core::Divisor row_pieces;
+};
+
+/// Adds `count` slots of a token, from `first_k` on, to `sums`, in the partials' own order.
+template <Format kFormat>
+__device__ __forceinline__ void add_slots(const Params& params, int token, int first_k, int count,
+                                          int col, Octet (&sums)[kOctets]) {
+  const core::Batch& batch = params.batch;
+  const Buffers& buffers = params.buffers;
+  int own_row = -1;
+  float own_weight = 0;
+  if (lane_index() < count) {
+    own_row = buffers.slot_rows[token * batch.top_k + first_k + lane_index()];
+    own_weight = buffers.slot_weights[token * batch.top_k + first_k + lane_index()];
+  }
+  unsigned pending = __ballot_sync(kAllLanes, own_row >= 0);
+  pdl_wait();
+
+  while (pending != 0) {
+    uint4 bits[kSlotsInFlight][kOctets] = {};
+    float weights[kSlotsInFlight] = {};
+#pragma unroll
+    for (int s = 0; s < kSlotsInFlight; ++s) {
+      if (pending == 0) continue;
+      const int k = __ffs(pending) - 1;
+      pending &= pending - 1;
+      weights[s] = __shfl_sync(kAllLanes, own_weight, k);
+      const std::uint16_t* first =
+          buffers.partials + col +
+          std::int64_t{__shfl_sync(kAllLanes, own_row, k)} * buffers.partial_stride;
+#pragma unroll
+      for (int i = 0; i < kOctets; ++i) {
+        const int offset = i * kWarpOctetCols;
+        if (col + offset >= buffers.partial_stride) continue;
+        bits[s][i] = __ldcs(reinterpret_cast<const uint4*>(first + offset));
+      }
+    }
+#pragma unroll
+    for (int s = 0; s < kSlotsInFlight; ++s) {
+#pragma unroll
+      for (int i = 0; i < kOctets; ++i) add_term<kFormat>(sums[i], weights[s], bits[s][i]);
+    }
+  }
+  if (!buffers.keep_in_l2) return;
+  __syncwarp();  // Every lane has its values, which nobody needs again.
+  const int first_col = col - lane_index() * 8;
+#pragma unroll
+  for (int offset = 0; offset < kPieceCols; offset += kLineBytes / sizeof(std::uint16_t)) {
+    if (own_row < 0 || first_col + offset >= buffers.partial_stride) continue;
+    discard_line(buffers.partials + std::int64_t{own_row} * buffers.partial_stride + first_col +
+                 offset);
+  }
+}
+
+template <Format kFormat>
+__global__ void __launch_bounds__(kThreads, 6)
+    combine_kernel(const __grid_constant__ CombineParams params) {
+  const core::Batch& batch = params.batch;
+  for_each_by_warp(batch.out_rows() * params.row_pieces, [&](int piece) {
+    const int row = params.row_pieces.quotient(piece);
+    const int col =
+        params.first_output + params.row_pieces.remainder(piece) * kPieceCols + lane_index() * 8;
+    const int token = batch.combine ? row : batch.top_k.quotient(row);
+    const bool live = token < batch.live();
+
+    if (batch.leaves_skipped && params.buffers.slot_rows[row] < 0) return pdl_wait_and_trigger();
+
+    Octet sums[kOctets] = {};
+    const int first_k = batch.combine ? 0 : batch.top_k.remainder(row);
+    const int end_k = batch.combine ? int{batch.top_k} : first_k + 1;
+    for (int k = first_k; live && k < end_k; k += kWarp) {
+      add_slots<kFormat>(params, token, k, end_k - k, col, sums);
+    }
+    pdl_wait_and_trigger();
+    store_outputs(params, row, col, live, sums);
+  });
+}
+
+}  // namespace
+
+void combine(const Queue& queue, const Params& params, int first_output) {
+  const int row_pieces = core::ceil_div(params.layer.hidden() - first_output, kPieceCols);
+  const int blocks = core::ceil_div(params.batch.out_rows() * row_pieces, kThreads / kWarp);
+  const bool fp16 = params.arithmetic.format == Format::fp16;
+  queue.launch(fp16 ? combine_kernel<Format::fp16> : combine_kernel<Format::bf16>,
+               {blocks, kThreads}, CombineParams{params, first_output, row_pieces});
+}
+
+}  // namespace octomoe::cuda::sorted

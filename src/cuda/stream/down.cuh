@@ -1,0 +1,165 @@
+// The second decode kernel. A block owns tiles of 16 outputs, and a job is one tile of one group.
+// So all of a token's terms meet in shared memory, where they are added in the order of its ids.
+// It fetches its first weights while gate_up still runs.
+#pragma once
+
+#include "cuda/ptx/pdl.cuh"
+#include "cuda/stream/params.cuh"
+
+namespace octomoe::cuda::stream {
+
+class DownJobs {
+ public:
+  __device__ __forceinline__ DownJobs(const Params& params, int groups)
+      : params_(&params),
+        groups_(groups),
+        tiles_(groups == 0 ? 0 : params.own_share(params.tiles)),
+        tile_step_(params.stream.teams() / max(groups, 1)),
+        group_step_(params.stream.teams() - tile_step_ * groups) {
+    const int team = math_warp() >> params.stream.team_shift;
+    tile_ = team / max(groups, 1);
+    group_ = team - tile_ * groups;
+  }
+
+  /// The first output of the block's tile number `tile`.
+  __device__ static int first_output(const Params& params, int tile) {
+    return (tile * params.blocks + blockIdx.x) * kTileOutputs;
+  }
+
+  __device__ bool done() const { return tile_ >= tiles_; }
+  __device__ int group() const { return group_; }
+  __device__ int tile() const { return tile_; }
+  __device__ int first_row(int set) const {
+    return first_output(*params_, tile_) + set * kSetOutputs;
+  }
+  __device__ void next() {
+    group_ += group_step_;
+    const bool carry = group_ >= groups_;
+    group_ -= carry ? groups_ : 0;
+    tile_ += tile_step_ + (carry ? 1 : 0);
+  }
+
+ private:
+  const Params* params_;
+  int groups_;
+  int tiles_;
+  int tile_step_;
+  int group_step_;
+  int tile_;
+  int group_;
+};
+
+/// Writes the outputs of `tiles` tiles, whose entries are [tile][slot][warp of the team].
+__device__ __forceinline__ void combine_tiles(const Params& params, const Shared& shared,
+                                              int first_tile, int tiles, int live_tokens) {
+  const core::Batch& batch = params.batch;
+  const core::Matrix& down = params.layer.down;
+  const int team_shift = params.stream.team_shift;
+  const int terms = batch.combine ? int{batch.top_k} : 1;
+  // The threads are dealt out to a power of two of tiles, so that no index needs a division.
+  const int tile_shift = 32 - __clz(tiles - 1);
+  const unsigned count = (batch.combine ? batch.tokens : batch.slots()) * kTileOutputs
+                         << tile_shift;
+#pragma unroll 1
+  for (unsigned index = threadIdx.x; index < count; index += kMathThreads) {
+    const int tile = index / kTileOutputs & ((1 << tile_shift) - 1);
+    const int out_row = index / kTileOutputs >> tile_shift;
+    const int output = DownJobs::first_output(params, first_tile + tile) + index % kTileOutputs;
+    if (tile >= tiles || output >= down.rows) continue;
+    const float base = batch.add && out_row < live_tokens ? batch.add.at(out_row, output) : 0.0F;
+    const int first_slot = out_row * terms;
+    if (batch.leaves_skipped && shared.groups.slot_expert[first_slot] < 0) continue;
+    const float* values =
+        &shared.entries[(tile * batch.slots() + first_slot) << team_shift][index % kSetOutputs].x +
+        index / kSetOutputs % 2;
+    float sum = 0;
+#pragma unroll 8
+    for (int entry = 0; entry < terms << team_shift; ++entry) {
+      const int slot = first_slot + (entry >> team_shift);
+      const float term = shared.weights[slot] * values[entry * kTileOutputs];
+      sum += shared.groups.slot_expert[slot] >= 0 ? term : 0.0F;
+    }
+#pragma unroll 1
+    for (int slot = first_slot; down.bias && slot < first_slot + terms; ++slot) {
+      const int expert = shared.groups.slot_expert[slot];
+      if (expert >= 0) sum += shared.weights[slot] * down.bias.at(expert, output);
+    }
+    batch.out.set(out_row, output, base + sum * batch.scale);
+  }
+}
+
+/// Every block of gate_up has started, or this one could not have, so the cue will come.
+/// The wait is bounded all the same, in case the caller lets something else write the workspace.
+__device__ __forceinline__ void await_cue(const Params& params) {
+  if (threadIdx.x == kMathThreads) {
+#pragma unroll 1
+    for (int polls = 1 << 14; polls > 0 && params.cues[blockIdx.x] != Cue::go; --polls) {
+      __nanosleep(100);
+    }
+  }
+  asm volatile("bar.sync 2, %0;" ::"n"(kThreads - kMathThreads) : "memory");
+}
+
+__device__ __forceinline__ void sync_math_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kMathThreads) : "memory");
+}
+
+template <class Weights>
+__global__ void __maxnreg__(kDownRegisters<Weights>)
+    down_kernel(const __grid_constant__ Params params) {
+  const Shared shared(params.layout);
+  const core::Layer& layer = params.layer;
+  const core::Batch& batch = params.batch;
+  const Stream& stream = params.stream;
+  const Groups& groups = shared.groups;
+  warm_up(params);
+  shared.rings.init(stream);
+  groups.reset(layer.experts());
+  // The last warps fetch these, while the first fetch the ids.
+#pragma unroll 1
+  for (int slot = blockDim.x - 1 - threadIdx.x; slot < batch.slots(); slot += blockDim.x) {
+    shared.weights[slot] =
+        batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot)).output;
+  }
+  groups.find(layer.subset, batch, stream.group_width);
+  const int live_tokens = batch.live();
+  DownJobs jobs(params, *groups.count);
+
+  if (split_roles<Weights, kDownRegisters<Weights>>()) {
+    LoaderWarp<Weights, DownJobs> loader(stream, shared.rings, groups, layer.down, layer.down,
+                                         layer.experts());
+    await_cue(params);
+    loader.fetch_early(jobs);
+    pdl_wait_and_trigger();
+    loader.run(jobs, stream.depth);
+    return;
+  }
+  const int own_tiles = params.own_share(params.tiles);
+#pragma unroll 1
+  for (int tile = 0; layer.down.bias && threadIdx.x < *groups.count && tile < own_tiles; ++tile) {
+    prefetch_bias(layer.down, groups.expert[threadIdx.x], DownJobs::first_output(params, tile));
+  }
+  pdl_wait_and_trigger();
+
+  Multiplier<Weights> warp(stream, shared.rings, layer.down);
+  const int part = math_warp() & (stream.team_warps() - 1);
+#pragma unroll 1
+  for (int first = 0; first < own_tiles; first += params.round) {
+    if (first != 0) sync_math_warps();  // The entries are free again.
+#pragma unroll 1
+    for (; !jobs.done() && jobs.tile() < first + params.round; jobs.next()) {
+      const Sums sums = warp.multiply();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int slot = groups.members[jobs.group()].slot[Sums::column(i)];
+        const int entry =
+            (((jobs.tile() - first) * batch.slots() + slot) << stream.team_shift) + part;
+        if (slot >= 0) sums.store(i, shared.entries[entry]);
+      }
+    }
+    sync_math_warps();  // The entries are complete.
+    combine_tiles(params, shared, first, min(params.round, own_tiles - first), live_tokens);
+  }
+}
+
+}  // namespace octomoe::cuda::stream

@@ -1,0 +1,141 @@
+// The first decode kernel. A job is 8 features of one group, with gate and up as its two sets;
+// ungated, it is 16 features. Jobs are dealt out to the blocks in turn, and then to their teams.
+#pragma once
+
+#include "cuda/ptx/pdl.cuh"
+#include "cuda/stream/params.cuh"
+
+namespace octomoe::cuda::stream {
+
+class GateUpJobs {
+ public:
+  __device__ __forceinline__ GateUpJobs(const Params& params, int groups)
+      : params_(&params),
+        index_((math_warp() >> params.stream.team_shift) * params.blocks + blockIdx.x),
+        end_(groups * params.tiles) {}
+
+  __device__ bool done() const { return index_ >= end_; }
+  __device__ int group() const { return params_->tiles.quotient(index_); }
+  __device__ int first_row(int set) const {
+    const int tile = params_->tiles.remainder(index_);
+    return (params_->layer.activation.gated ? tile : 2 * tile + set) * kSetOutputs;
+  }
+  __device__ void next() { index_ += params_->stream.teams() * params_->blocks; }
+
+ private:
+  const Params* params_;
+  int index_;
+  int end_;
+};
+
+/// Activates one row of both sets for one slot. The lanes of a quad have consecutive features.
+template <class F>
+__device__ __forceinline__ void store_activations(const Params& params, int expert, int slot,
+                                                  int feature, float2 sums) {
+  const core::Layer& layer = params.layer;
+  const core::Batch& batch = params.batch;
+  core::SlotFactors factors = core::slot_factors(WeightOn::output, 1);
+  if (batch.weight_on != WeightOn::output) {
+    factors = batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot));
+  }
+  const core::ExpertActivation activation = layer.activation.of(expert);
+#pragma unroll 1
+  for (int set = activation.gated ? 1 : 0; set < 2;
+       ++set, feature += kSetOutputs, sums.x = sums.y) {
+    float value = 0;
+    if (feature < layer.intermediate()) {
+      value = activation(factors.preactivation(sums.x, layer.gate.bias_at(expert, feature)),
+                         factors.preactivation(sums.y, layer.up.bias_at(expert, feature)));
+    }
+    std::uint16_t* target = params.h + slot * params.h_stride + feature;
+    if (F::kFormat == Format::fp16 && params.h_type == RowType::quartets) {
+      const auto of = [&](int lane) {
+        return __shfl_sync(0xFU << 4 * quad_index(), value, lane, 4);
+      };
+      const uint2 quartet = pack_quartet(of(0), of(1), of(2), of(3));
+      if (lane_in_quad() == 0) *reinterpret_cast<uint2*>(target) = quartet;
+    } else {
+      *target = core::float_to_bf16(value);
+    }
+  }
+}
+
+/// Brings into L2 what stands before the first product.
+__device__ __forceinline__ void prefetch_inputs(const Params& params) {
+  const Stream& stream = params.stream;
+  if (threadIdx.x < params.batch.tokens) prefetch_line(params.batch.ids.address(threadIdx.x));
+  const int token = blockIdx.x % params.batch.tokens;
+  const int col = threadIdx.x * kLineBytes / sizeof(std::uint16_t);
+  if (col < stream.cols) prefetch_line(stream.activations + token * stream.activation_stride + col);
+}
+
+template <class Weights>
+__global__ void __maxnreg__(kGateUpRegisters)
+    gate_up_kernel(const __grid_constant__ Params params) {
+  const Shared shared(params.layout);
+  const core::Layer& layer = params.layer;
+  const Stream& stream = params.stream;
+  const Groups& groups = shared.groups;
+  warm_up(params);
+  const core::Matrix& matrix = own_set() == 0 ? layer.gate : layer.up;
+  shared.rings.init(stream);
+  groups.reset(layer.experts());
+  prefetch_inputs(params);
+  pdl_wait();
+  if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::wait;
+  groups.find(layer.subset, params.batch, stream.group_width);
+  GateUpJobs jobs(params, *groups.count);
+  if (split_roles<Weights, kGateUpRegisters>()) {
+    pdl_trigger();
+    LoaderWarp<Weights, GateUpJobs>(stream, shared.rings, groups, matrix, layer.gate,
+                                    layer.experts())
+        .run(jobs, 0);
+    if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::go;
+    return;
+  }
+  pdl_trigger();
+
+  Multiplier<Weights> warp(stream, shared.rings, layer.gate);
+  const int team = math_warp() >> stream.team_shift;
+  const int team_threads = kWarp << stream.team_shift;
+  const int part = math_warp() & (stream.team_warps() - 1);
+
+#pragma unroll 1
+  for (int turn = 0; !jobs.done(); jobs.next(), ++turn) {
+    if (layer.gate.bias) {
+      prefetch_bias(layer.gate, groups.expert[jobs.group()], jobs.first_row(0));
+      prefetch_bias(layer.up, groups.expert[jobs.group()], jobs.first_row(1));
+    }
+    const Sums sums = warp.multiply();
+    // A team has two sets of entries, so that one barrier for each job is enough.
+    Entry* entries =
+        shared.entries + (((2 * team + turn % 2) * stream.group_width) << stream.team_shift);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (Sums::column(i) >= stream.group_width) continue;
+      sums.store(i, entries[(Sums::column(i) << stream.team_shift) + part]);
+    }
+    asm volatile("bar.sync %0, %1;" ::"r"(team), "r"(team_threads) : "memory");
+
+    // The warps take turns at this, so that none falls behind.
+#pragma unroll 1
+    for (unsigned index = (threadIdx.x + turn * kWarp) & (team_threads - 1);
+         index < stream.group_width * kSetOutputs; index += team_threads) {
+      const int column = index / kSetOutputs;
+      const int row = index % kSetOutputs;
+      const int slot = groups.members[jobs.group()].slot[column];
+      if (slot < 0) continue;
+      float2 total = {};
+#pragma unroll
+      for (int from = 0; from < kMaxTeamWarps; ++from) {
+        if (from >= stream.team_warps()) continue;
+        const float2 pair = entries[(column << stream.team_shift) + from][row];
+        total = make_float2(total.x + pair.x, total.y + pair.y);
+      }
+      store_activations<typename Weights::Codes>(params, groups.expert[jobs.group()], slot,
+                                                 jobs.first_row(0) + row, total);
+    }
+  }
+}
+
+}  // namespace octomoe::cuda::stream

@@ -1,0 +1,102 @@
+// The math warps of both decode GEMMs, on mma.sync.
+#pragma once
+
+#include "cuda/ptx/mma.cuh"
+#include "cuda/stream/ring.cuh"
+
+namespace octomoe::cuda::stream {
+
+/// One warp's sums for one slot: for each row of a set, those of the two sets.
+using Entry = float2[kSetOutputs];
+
+/// A lane's part of a job's result: its quad's row of each set, in two columns.
+struct Sums {
+  float values[4] = {};
+
+  __device__ __forceinline__ static int column(int i) { return 2 * lane_in_quad() + i; }
+  __device__ __forceinline__ void store(int i, Entry& entry) const {
+    entry[quad_index()] = make_float2(values[i], values[i + 2]);
+  }
+};
+
+/// TF32 holds FP16 weights and every type of row exactly.
+template <class Step>
+__device__ __forceinline__ void add_fp16_step(Sums& sums, const Step& weights, const RowStep& rows,
+                                              RowType type) {
+  float products[4] = {};
+  const auto add_pair = [&](int index, float low, float high) {
+    const float2 first = unpack_pair(weights.pair(0, index), DType::fp16);
+    const float2 second = unpack_pair(weights.pair(1, index), DType::fp16);
+    mma_tf32(products,
+             {__float_as_uint(first.x), __float_as_uint(second.x), __float_as_uint(first.y),
+              __float_as_uint(second.y)},
+             __float_as_uint(low), __float_as_uint(high));
+  };
+#pragma unroll
+  for (int index = 0; index < kLanePairs; index += 2) {
+    const float4 values = rows.values(index, type);
+    add_pair(index, values.x, values.y);
+    add_pair(index + 1, values.z, values.w);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums.values[i] += products[i];
+}
+
+template <class F, class Step>
+__device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const RowStep& rows,
+                                         RowType type) {
+  if (F::kFormat == Format::fp16) return add_fp16_step(sums, weights, rows, type);
+  float products[4] = {};
+#pragma unroll
+  for (int index = 0; index < kLanePairs; index += 2) {
+    std::uint32_t a[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = weights.pair(i % 2, index + i / 2);
+    mma_bf16(products, a, rows.pair<F>(index), rows.pair<F>(index + 1));
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums.values[i] += weights.scale(i / 2) * products[i];
+}
+
+/// A math warp.
+template <class Weights>
+class Multiplier {
+  using Codes = Weights::Codes;
+
+ public:
+  __device__ __forceinline__ Multiplier(const Stream& stream, const Rings& rings,
+                                        const core::Matrix& matrix)
+      : stream_(stream), cursor_(stream, rings), matrix_(matrix) {}
+
+  /// Runs the warp's share of the next job.
+  __device__ __forceinline__ Sums multiply() {
+    // An empty column reads another's row, or stale bytes. They reach only its own unused sums.
+    const int row = min(quad_index(), stream_.group_width - 1);
+    Sums sums;
+    int col = first_col(stream_);
+#pragma unroll 1
+    do {
+      const Stage stage = cursor_.stage();
+      cursor_.barriers().full.wait(cursor_.parity());
+      const typename Weights::Factors factors(matrix_, stage);
+      add_step<Codes>(sums, typename Weights::Step(factors, stage, 0), {stage.rows, row, 0},
+                      stream_.row_type);
+      const typename Weights::Step weights(factors, stage, 1);
+      const RowStep rows(stage.rows, row, 1);
+      cursor_.barriers().empty.arrive_as_warp();
+      if (Codes::kBits != 4 || col + kStepCols < stream_.cols) {
+        add_step<Codes>(sums, weights, rows, stream_.row_type);
+      }
+      cursor_.advance();
+      col += stream_.team_cols();
+    } while (col < stream_.cols);
+    return sums;
+  }
+
+ private:
+  const Stream& stream_;
+  Cursor<Weights> cursor_;
+  const core::Matrix& matrix_;  ///< Either set's, for how its scales are stored.
+};
+
+}  // namespace octomoe::cuda::stream

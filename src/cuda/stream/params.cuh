@@ -1,0 +1,101 @@
+// What the two decode kernels are given, and their shared memory.
+//
+//   gate_up:  h[slot, :] = act(x[token] * gate[e]^T, x[token] * up[e]^T)
+//   down:     y[token, :] = sum over the token's slots of w * h[slot] * down[e]^T
+//
+// Nothing is quantised, so no maximum spans features, tiles can be 16 weight rows, and no sum
+// crosses blocks. Each kernel has at most one block on a multiprocessor. With narrow groups the two
+// fit side by side.
+#pragma once
+
+#include "cuda/stream/loader.cuh"
+#include "cuda/stream/multiplier.cuh"
+
+namespace octomoe::cuda::stream {
+
+inline constexpr int kTileOutputs = 2 * kSetOutputs;
+
+/// For each thread. Together they fill a multiprocessor, and two blocks of gate_up do not fit on
+/// one.
+inline constexpr int kGateUpRegisters = 72;
+/// A step that needs more keeps the two blocks apart, as stages of 16-bit weights do anyway.
+template <class Weights>
+inline constexpr int kDownRegisters = Weights::kLargeStep ? kGateUpRegisters : 56;
+
+/// Where a block's arrays start in its shared memory, whose size depends on the batch.
+struct SharedLayout {
+  int members;
+  int expert;
+  int slot_expert;
+  int count;
+  int weights;
+  int entries;
+  int barriers;
+  int sides;
+};
+
+struct Shared {
+  Groups groups;
+  float* weights;  ///< Each slot's routing weight, for down.
+  Entry* entries;
+  Rings rings;
+
+  __device__ __forceinline__ explicit Shared(const SharedLayout& layout) {
+    extern __shared__ __align__(128) std::uint8_t memory[];
+    const auto place = [&]<class T>(T*& array, int offset) {
+      array = reinterpret_cast<T*>(memory + offset);
+    };
+    place(groups.members, layout.members);
+    place(groups.expert, layout.expert);
+    place(groups.slot_expert, layout.slot_expert);
+    place(groups.latest, 0);  // The rings are not yet in use.
+    place(groups.count, layout.count);
+    place(weights, layout.weights);
+    place(entries, layout.entries);
+    place(rings.codes, 0);
+    place(rings.sides, layout.sides);
+    place(rings.barriers, layout.barriers);
+  }
+};
+
+/// Tells a down block that the gate_up block of the same index has asked for its last weights.
+/// Down's first then keep the memory busy while h changes hands; any sooner, they would delay
+/// gate_up's. It orders no data, so a stale value costs only time.
+enum class Cue : int { wait, go };
+
+struct Params {
+  Stream stream;
+  SharedLayout layout;
+  std::uint16_t* h;  ///< [slots, h_stride], padded with zeros to whole steps.
+  int h_stride;
+  RowType h_type;  ///< Quartets if all the weights are FP16, and otherwise BF16.
+  volatile Cue* cues;
+  core::Divisor tiles;  ///< Of one matrix.
+  core::Divisor blocks;
+  int round;  ///< How many tiles down combines at a time.
+  core::Batch batch;
+  core::Layer layer;
+
+  /// How many of `total` things fall to this block when they are dealt out in turn.
+  __device__ int own_share(int total) const {
+    return blocks.quotient(total + blocks - 1 - blockIdx.x);
+  }
+};
+
+/// From memory, a bias would hold up every warp that waits for the sum.
+__device__ __forceinline__ void prefetch_bias(const core::Matrix& matrix, int expert, int row) {
+  if (matrix.bias && row < matrix.rows) prefetch_line(matrix.bias.address(expert, row));
+}
+
+/// Brings the parameters into the constant cache, while the block has to wait anyway.
+__device__ __forceinline__ void warm_up(const Params& params) {
+  constexpr int kLineWords = 64 / sizeof(int);
+  int bits = 0;
+  for (int i = warp_index() * kLineWords; i < sizeof(Params) / sizeof(int);
+       i += 2 * kWarps * kLineWords) {
+    bits |= reinterpret_cast<const int*>(&params)[i];
+  }
+  if (bits == 0x1E3779B9) __nanosleep(1);  // Any use keeps the loads.
+}
+
+}  // namespace octomoe::cuda::stream

@@ -1,0 +1,112 @@
+// How both decode GEMMs stream their weights.
+//
+// A job multiplies two sets of 8 weight rows by the rows of a group. A team of warps shares a job,
+// each taking every so many stages, so that together they read long runs of each row.
+//
+// Weight traffic is the limit. Each math warp has a ring of stages, which a loader warp of its own
+// keeps full across the ends of jobs and any barriers. One warp that did both would spend most of
+// its time waiting for addresses, and could not keep up with an H200's memory.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/mbarrier.cuh"
+#include "cuda/ptx/warp.cuh"
+#include "cuda/stream/weights.cuh"
+
+namespace octomoe::cuda::stream {
+
+inline constexpr int kWarps = 8;  ///< That multiply. As many again load.
+inline constexpr int kMathThreads = kWarps * kWarp;
+inline constexpr int kThreads = 2 * kMathThreads;
+
+/// A team is at most 4 warps. On an H100, 8 helped one layer and hurt another.
+inline constexpr int kMaxTeamWarps = 4;
+
+/// What one GEMM streams.
+struct Stream {
+  const std::uint16_t* activations;  ///< Rows are whole, aligned 16-byte words.
+  std::int64_t activation_stride;
+  core::Divisor slots_per_row;
+  int cols;
+  int team_shift;  ///< A team is 2^team_shift warps, each with at least one stage of every job.
+  int group_width;
+  int depth;  ///< The stages in a ring.
+  RowType row_type;
+
+  __device__ int team_warps() const { return 1 << team_shift; }
+  __device__ int team_cols() const { return kStageCols << team_shift; }
+  __device__ int teams() const { return kWarps >> team_shift; }
+};
+
+/// The math warp that this warp is, or loads for.
+__device__ __forceinline__ int math_warp() { return warp_index() & (kWarps - 1); }
+
+/// Moves registers from the loaders to the math warps. The whole block calls it, and it returns
+/// true in the loaders.
+template <class Weights, int kBlockRegisters>
+__device__ __forceinline__ bool split_roles() {
+  constexpr int kMoved = Weights::kSpareRegisters;
+  if (warp_index() >= kWarps) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kBlockRegisters - kMoved));
+    return true;
+  }
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kBlockRegisters + kMoved));
+  return false;
+}
+
+struct StageBarriers {
+  Mbarrier full;   ///< The weights, scales and activations have landed.
+  Mbarrier empty;  ///< The math warp has read them.
+};
+
+/// The shared memory for all the rings.
+struct Rings {
+  std::uint8_t* codes;
+  std::uint8_t* sides;  ///< Each stage's scales and activations.
+  StageBarriers* barriers;
+
+  __device__ __forceinline__ void init(const Stream& stream) const {
+    if (threadIdx.x >= kWarps * stream.depth) return;
+    barriers[threadIdx.x].full.init(2 * kWarp);
+    barriers[threadIdx.x].empty.init(kWarp);
+  }
+};
+
+template <class Weights>
+constexpr int side_bytes(int group_width) {
+  return Weights::kScaleBytes + group_width * kRowBytes;
+}
+
+/// A position in one ring.
+template <class Weights>
+class Cursor {
+ public:
+  __device__ __forceinline__ Cursor(const Stream& stream, const Rings& rings)
+      : stream_(stream), rings_(rings), first_(math_warp() * stream.depth), index_(first_) {}
+
+  __device__ __forceinline__ Stage stage() const {
+    std::uint8_t* side = rings_.sides + index_ * side_bytes<Weights>(stream_.group_width);
+    return {rings_.codes + index_ * Weights::kCodeBytes, side, side + Weights::kScaleBytes};
+  }
+  __device__ __forceinline__ StageBarriers& barriers() const { return rings_.barriers[index_]; }
+  /// Of the laps of the ring so far.
+  __device__ __forceinline__ unsigned parity() const { return parity_; }
+  __device__ __forceinline__ void advance() {
+    if (++index_ == first_ + stream_.depth) index_ = first_, parity_ ^= 1;
+  }
+
+ private:
+  const Stream& stream_;
+  const Rings& rings_;
+  int first_;
+  int index_;
+  unsigned parity_ = 0;
+};
+
+/// Where the warp's first stage of each job starts.
+__device__ __forceinline__ int first_col(const Stream& stream) {
+  return (warp_index() & (stream.team_warps() - 1)) * kStageCols;
+}
+
+}  // namespace octomoe::cuda::stream

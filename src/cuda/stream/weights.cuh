@@ -1,0 +1,176 @@
+// How a warp brings a stage of weights through shared memory, in aligned 16-byte words, and makes
+// codes BF16. Past the last column it may give any finite weights, and past the last row anything.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layer.h"
+#include "cuda/formats/expander.cuh"
+#include "cuda/ptx/cache.cuh"
+#include "cuda/stream/scales.cuh"
+
+namespace octomoe::cuda::stream {
+
+/// `kZeros` is whether the matrix has zero points of its own, and `kPerLane` whether its scales
+/// may change within a step.
+template <class F, bool kZeros, bool kPerLane>
+class Weights {
+  using Scales = ScaleLoader<F, kZeros, kPerLane>;
+  static constexpr bool kPerStep = F::kScaled && !kPerLane;
+
+  /// The codes lie as [set][line][row][128 bytes]. A lane has as many words in a step as a row has
+  /// lines in a stage.
+  static constexpr int kLines = kStageCols * F::kBits / 8 / kLineBytes;
+  static constexpr int kSetLineBytes = kSetOutputs * kLineBytes;
+  static constexpr int kWordCols = 128 / F::kBits;
+
+  /// Permutes the words of a line, so that the lanes of two quads read different banks.
+  __device__ __forceinline__ static unsigned swizzle(unsigned row, unsigned line) {
+    return kLines == 1 ? row % 2 * 4 : kLines == 2 ? row : row % 2 + line % 2 * 2;
+  }
+
+ public:
+  using Codes = F;
+  static constexpr int kCodeBytes = 2 * kLines * kSetLineBytes;
+  static constexpr int kScaleBytes = Scales::kBytes;
+  static constexpr bool kLargeStep = F::kBits == 16 || (F::kBits == 8 && kPerLane);
+  /// Those that a loader can give to its math warp.
+  static constexpr int kSpareRegisters = kPerLane || kZeros ? 8 : 16;
+
+  /// Sixteen lanes pass the first set's matrix, and sixteen the second's. All pass the same one as
+  /// `either`: with zero points, there are no registers for what the two have in common.
+  class Loader {
+   public:
+    __device__ __forceinline__ Loader(const core::Matrix& matrix, const core::Matrix& either,
+                                      int experts)
+        : lane_(kept(lane_index())),
+          codes_(matrix.data + own_word() * 16),
+          expert_stride_bytes_(matrix.expert_stride_bytes),
+          row_stride_bytes_(static_cast<unsigned>(matrix.row_stride_bytes)),
+          last_set_(matrix.rows - kSetOutputs),
+          cols_(matrix.cols),
+          scales_(matrix, kZeros ? either : matrix, experts) {}
+
+    /// Begins a job at that row of the lane's set.
+    __device__ __forceinline__ void start(unsigned expert, int row) {
+      const unsigned first = min(row, last_set_);
+      job_codes_ = codes_ + expert * expert_stride_bytes_ +
+                   std::uint64_t{first + own_row()} * row_stride_bytes_;
+      if (F::kScaled) scales_.start(lane_, expert, first);
+    }
+
+    /// Starts copying a stage.
+    __device__ __forceinline__ void fetch(unsigned col, Stage stage) const {
+#pragma unroll
+      for (unsigned skipped = 0; skipped < 8 * kLines; skipped += 16) {
+        const bool exists = static_cast<int>(col + (skipped + own_word()) * kWordCols) < cols_;
+        if (exists || !F::kScaled) fetch_words(col, skipped, exists, stage);
+      }
+      if (F::kScaled) scales_.fetch(lane_, col, cols_, stage);
+    }
+
+   private:
+    /// A set's lanes copy 256 bytes of one row at a time, or all 128 of two.
+    static constexpr int kRowsAtOnce = kLines == 1 ? 2 : 1;
+    __device__ __forceinline__ unsigned own_word() const { return lane_ % (16 / kRowsAtOnce); }
+    __device__ __forceinline__ unsigned own_row() const { return lane_ / 8 % kRowsAtOnce; }
+
+    __device__ __forceinline__ void fetch_words(unsigned col, unsigned skipped, bool exists,
+                                                Stage stage) const {
+      const std::uint8_t* source = job_codes_ + col / kWordCols * 16 + skipped * 16;
+      const unsigned line = lane_ / 16 * kLines + (skipped + own_word()) / 8;
+      std::uint32_t target =
+          shared_address(stage.codes) + line * kSetLineBytes + own_row() * kLineBytes;
+      asm("" : "+r"(target));  // Keeps the swizzle last: see cp_async_16.
+      target ^= (lane_ % 8 ^ swizzle(own_row(), line)) * 16;
+#pragma unroll
+      for (unsigned row = 0; row < kSetOutputs; row += kRowsAtOnce) {
+        const std::uint32_t to = (target ^ swizzle(row, 0) * 16) + row * kLineBytes;
+        const std::uint8_t* from = source + std::uint64_t{row} * row_stride_bytes_;
+        if (exists) {
+          cp_async_16(to, from, cache_policy(Evict::first));
+        } else {
+          cp_async_16_zfill(to, from, false);  // Stale floats might be NaN.
+        }
+      }
+    }
+
+    unsigned lane_;
+    const std::uint8_t* codes_;
+    std::uint64_t expert_stride_bytes_;
+    unsigned row_stride_bytes_;
+    int last_set_;
+    int cols_;
+    Scales scales_;
+    const std::uint8_t* job_codes_ = nullptr;
+  };
+
+  /// The lane's scales for a stage, once it has landed.
+  struct Factors {
+    const typename Scales::Values* staged;
+    unsigned zero_mask;
+    float fetched = 1;  ///< With `kPerStep`, the one that this lane's loader brought.
+    std::uint32_t own[2 * kStageSteps] = {};  ///< With `kPerLane`, as [step][set].
+    Lifts<F, 2> lifts;
+
+    __device__ __forceinline__ Factors(const core::Matrix& matrix, Stage stage)
+        : staged(reinterpret_cast<const Scales::Values*>(stage.scales)),
+          zero_mask(matrix.zero_mask()) {
+      const DType type = matrix.scales.dtype;
+      if (kPerStep)
+        fetched = scale_from_word(staged->bits(lane_index() / 8, lane_index() % 8), type);
+      if constexpr (kPerLane) {
+#pragma unroll
+        for (int i = 0; i < 2 * kStageSteps; ++i)
+          own[i] = staged->bits(i % 2 * 2 + i / 2, lane_index());
+        lifts.convert(own, type, [](int, float) {});  // Each step's sum starts from zero.
+      }
+    }
+  };
+
+  /// The lane's part of a step.
+  class Step {
+   public:
+    __device__ __forceinline__ Step(const Factors& factors, Stage stage, int step) {
+#pragma unroll
+      for (int set = 0; set < 2; ++set) {
+#pragma unroll
+        for (int i = 0; i < kLines; ++i) {
+          const unsigned word = (4 * step + lane_in_quad()) * kLines + i;
+          reinterpret_cast<uint4*>(words_[set])[i] = *reinterpret_cast<const uint4*>(
+              stage.codes + (set * kLines + word / 8) * kSetLineBytes + quad_index() * kLineBytes +
+              (word % 8 ^ swizzle(quad_index(), word / 8)) * 16);
+        }
+        const int place = 2 * set + step;
+        scales_[set] =
+            kPerStep ? __shfl_sync(kAllLanes, factors.fetched, place * kSetOutputs + quad_index())
+                     : factors.lifts.rest(set);
+        const unsigned zero =
+            kZeros ? factors.staged[1].bits(place, kPerLane ? lane_index() : quad_index()) &
+                         factors.zero_mask
+                   : F::kZero;
+        expanders_[set] = {factors.own[2 * step + set], zero};
+        offsets_[set] = zero_offset(zero);
+      }
+    }
+
+    __device__ __forceinline__ std::uint32_t pair(int set, int index) const {
+      if constexpr (kPerLane) {
+        return expanders_[set].pair(words_[set], index);
+      } else {
+        return expand_bf16x2<F>(words_[set], index, offsets_[set]);
+      }
+    }
+
+    /// What the step's sum is multiplied by.
+    __device__ __forceinline__ float scale(int set) const { return scales_[set]; }
+
+   private:
+    alignas(16) std::uint32_t words_[2][4 * kLines];
+    std::uint32_t offsets_[2];
+    Expander<F, kZeros> expanders_[2];
+    float scales_[2];
+  };
+};
+
+}  // namespace octomoe::cuda::stream
