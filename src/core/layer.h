@@ -191,7 +191,7 @@ struct Layer {
   }
   /// Whether x of this type is quantised before the first GEMM.
   [[nodiscard]] bool rounds(DType x) const {
-    return precision == Precision::a8 && x != facts_of(activation_format(down.format)).storage;
+    return precision == Precision::a8 && (down.format != Format::fp8 || x != DType::fp8);
   }
   [[nodiscard]] bool has_only(Format format) const {
     return gate.format == format && up.format == format && down.format == format;

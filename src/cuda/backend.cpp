@@ -1,6 +1,6 @@
 #include "cuda/backend.h"
 
-#include "cuda/general/general.h"
+#include "cuda/general/pipeline.h"
 #include "cuda/ops/ops.h"
 #include "cuda/plan.h"
 #include "cuda/runtime.h"
@@ -14,12 +14,12 @@ class CudaBackend final : public core::Backend {
  public:
   [[nodiscard]] core::Choice plan(const core::Layer& layer, int tokens, int top_k,
                                   const Tuning& tuning) const override {
-    return cuda::plan(layer, tokens, top_k, tuning);
+    return cuda::plan(layer, describe(layer.device), tokens, top_k, tuning);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const core::Layer& layer, int tokens,
                                             int top_k) const override {
-    return cuda::workspace_bytes(layer, tokens, top_k);
+    return cuda::workspace_bytes(layer, describe(layer.device), tokens, top_k);
   }
 
   void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& choice,
@@ -28,7 +28,7 @@ class CudaBackend final : public core::Backend {
     switch (static_cast<Pipeline>(choice.variant)) {
       case Pipeline::stream: return stream::run(queue, layer, batch, workspace);
       case Pipeline::general: return general::run(queue, layer, batch, workspace);
-      default: return sm90::run(queue, layer, batch, choice, workspace);
+      case Pipeline::wgmma: return sm90::run(queue, layer, batch, choice, workspace);
     }
   }
 

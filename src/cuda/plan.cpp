@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "cuda/general/general.h"
-#include "cuda/sm90/pipeline.h"
+#include "cuda/general/plan.h"
+#include "cuda/sm90/plan.h"
 #include "cuda/sm90/schedule.h"
-#include "cuda/stream/pipeline.h"
+#include "cuda/stream/plan.h"
 
 namespace octomoe::cuda {
 namespace {
@@ -18,36 +18,49 @@ struct Workhorse {
   const char* obstacle;  ///< Why that is the general pipeline, or null if it is wgmma's.
 };
 
-Workhorse workhorse(const core::Layer& layer) {
-  const bool a8 = layer.precision == Precision::a8;
-  const Precision asked = a8 ? Precision::a8 : Precision::a16;
-  if (!is_hopper(layer.device)) return {asked, "the GPU is no Hopper, or OCTOMOE_GPU_ISA is sm80"};
-  if (layer.precision == Precision::automatic && !layer.batch_invariant &&
-      sm90::obstacle(layer, Precision::a8) == nullptr) {
+/// Whether the planner is to round activations to 8 bits. A model with four-bit weights was seldom
+/// made for that, so it has to ask.
+bool chooses_a8(const core::Layer& layer, std::int64_t slots) {
+  if (layer.batch_invariant) return false;
+  switch (layer.precision) {
+    case Precision::automatic:
+      return core::facts_of(layer.down.format).bits == 8 && sm90::a8_is_faster(layer, slots);
+    case Precision::fast: return sm90::a8_is_faster(layer, slots);
+    case Precision::a16:
+    case Precision::a8: return false;
+  }
+  __builtin_unreachable();
+}
+
+Workhorse workhorse(const core::Layer& layer, const Gpu& gpu, std::int64_t slots) {
+  const Precision asked = layer.precision == Precision::a8 ? Precision::a8 : Precision::a16;
+  if (gpu.arch != Arch::sm90 || gpu.shared_bytes < sm90::kSharedBytes) {
+    return {asked, "the GPU is no Hopper, or OCTOMOE_GPU_ISA is sm80"};
+  }
+  if (chooses_a8(layer, slots) && sm90::obstacle(layer, Precision::a8) == nullptr) {
     return {Precision::a8, nullptr};
   }
   return {asked, sm90::obstacle(layer, asked)};
 }
 
-bool may_decode(const core::Layer& layer) {
-  return layer.precision != Precision::a8 && !layer.batch_invariant && stream::takes(layer) &&
-         is_hopper(layer.device);
+bool may_decode(const core::Layer& layer, const Gpu& gpu) {
+  return layer.precision != Precision::a8 && !layer.batch_invariant && gpu.arch == Arch::sm90 &&
+         stream::takes(layer);
 }
 
 /// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline. They
 /// start sooner, but every block groups all the slots, and an expert is read again for every eight
 /// rows, which skewed routing makes likely once the mean is over two. With up to 16 tokens that is
 /// at most once more, for a few experts.
-bool decode_is_as_fast(const core::Layer& layer, int tokens, int top_k) {
+bool decode_is_as_fast(const core::Layer& layer, const Workhorse& other, int tokens, int top_k) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
-  // They expand four-bit weights more slowly, which outweighs their start from about here. With
-  // zero points wgmma is no quicker at it.
+  // They expand four-bit weights more slowly, which outweighs their start from about here.
   constexpr double kMostFourBitWeights = 3e8;
   const double used =
       std::min(static_cast<double>(slots) / static_cast<double>(layer.subset.total), 1.0);
   const double weights = 3 * used * layer.experts() * layer.hidden() * layer.intermediate();
-  if (core::facts_of(layer.down.format).bits == 4 && layer.down.zeros.data == nullptr &&
-      weights > kMostFourBitWeights && workhorse(layer).obstacle == nullptr) {
+  if (core::facts_of(layer.down.format).bits == 4 && weights > kMostFourBitWeights &&
+      other.obstacle == nullptr) {
     return false;
   }
   const int mean = tokens <= 16 ? 4 : 2;
@@ -61,18 +74,28 @@ int equal_chunks(std::int64_t tokens, std::int64_t most) {
 
 const char* wgmma_reason(const core::Layer& layer, Precision precision) {
   if (layer.batch_invariant) return "batch_invariant, so every tile has the same form";
-  if (layer.precision == Precision::a8) return "precision is a8";
+  if (layer.precision == Precision::a8) {
+    return sm90::has_8_bit_products(layer)
+               ? "precision is a8"
+               : "precision is a8, but with these scales the products are BF16";
+  }
   if (precision == Precision::a8) {
     return "enough rows for each expert for 8-bit tensor cores to be faster";
   }
+  if (sm90::gathers_scales(layer))
+    return "the scales are gathered one by one; contiguous ones in groups of a power of two are "
+           "faster";
   return stream::takes(layer) ? "too many rows for the decode kernels"
                               : "the decode kernels do not take these sizes or scales";
 }
 
 }  // namespace
 
-core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning& tuning) {
-  if (tuning.decode.value_or(decode_is_as_fast(layer, tokens, top_k)) && may_decode(layer)) {
+core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k,
+                  const Tuning& tuning) {
+  const Workhorse other = workhorse(layer, gpu, std::int64_t{tokens} * top_k);
+  if (tuning.decode.value_or(decode_is_as_fast(layer, other, tokens, top_k)) &&
+      may_decode(layer, gpu)) {
     return {.kernel = "decode_mma",
             .reason =
                 tuning.decode ? kTuned : "few rows for each expert, so weight traffic is the limit",
@@ -81,7 +104,7 @@ core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning&
             .variant = static_cast<int>(Pipeline::stream),
             .tuning = {.decode = true}};
   }
-  const auto [precision, obstacle] = workhorse(layer);
+  const auto [precision, obstacle] = other;
   if (obstacle != nullptr) {
     return {.kernel = general::is_fp32(layer) ? "general_fp32" : "general_mma",
             .reason = obstacle,
@@ -90,7 +113,8 @@ core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning&
             .variant = static_cast<int>(Pipeline::general)};
   }
   const int chunk_tokens = equal_chunks(tokens, sm90::max_chunk_tokens(layer, precision, top_k));
-  const sm90::Choices choices = sm90::choose(layer, std::int64_t{chunk_tokens} * top_k, tuning);
+  const sm90::Choices choices =
+      sm90::choose(layer, gpu, std::int64_t{chunk_tokens} * top_k, tuning);
   return {.kernel = "sm90_wgmma",
           .reason = tuning.chooses() ? kTuned : wgmma_reason(layer, precision),
           .precision = precision,
@@ -100,15 +124,19 @@ core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning&
                      choices.combine_early}};
 }
 
-std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
+std::size_t workspace_bytes(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k) {
   const auto chunk = [&](int most) { return std::min(tokens, most); };
-  const auto [precision, obstacle] = workhorse(layer);
-  return std::max(
-      stream::workspace_bytes(layer, chunk(stream::kMaxSlots / top_k), top_k),
-      obstacle != nullptr
-          ? general::workspace_bytes(layer, chunk(general::max_chunk_tokens(layer, top_k)), top_k)
-          : sm90::workspace_bytes(layer, precision,
-                                  chunk(sm90::max_chunk_tokens(layer, precision, top_k)), top_k));
+  const auto bytes_for = [&](std::int64_t slots) {
+    const auto [precision, obstacle] = workhorse(layer, gpu, slots);
+    return obstacle != nullptr ? general::workspace_bytes(
+                                     layer, chunk(general::max_chunk_tokens(layer, top_k)), top_k)
+                               : sm90::workspace_bytes(
+                                     layer, precision,
+                                     chunk(sm90::max_chunk_tokens(layer, precision, top_k)), top_k);
+  };
+  // A smaller batch may get another precision.
+  return std::max({stream::workspace_bytes(layer, chunk(stream::kMaxSlots / top_k), top_k),
+                   bytes_for(1), bytes_for(std::int64_t{tokens} * top_k)});
 }
 
 }  // namespace octomoe::cuda

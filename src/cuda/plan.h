@@ -7,14 +7,16 @@
 
 #include "core/backend.h"
 #include "core/layer.h"
+#include "cuda/gpu.h"
 
 namespace octomoe::cuda {
 
 /// The values of core::Choice::variant.
 enum class Pipeline : std::uint8_t { stream, wgmma, general };
 
-core::Choice plan(const core::Layer& layer, int tokens, int top_k, const Tuning& tuning);
+core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k,
+                  const Tuning& tuning);
 
-std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k);
+std::size_t workspace_bytes(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k);
 
 }  // namespace octomoe::cuda

@@ -1,5 +1,7 @@
 #include "cuda/runtime.h"
 
+#include <cudaTypedefs.h>
+
 #include <array>
 #include <cstdlib>
 #include <limits>
@@ -22,14 +24,30 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-/// Always the most, so that no thread lowers it under another's launch, and once is enough.
-void allow_all_shared_memory(const void* kernel, int device) {
-  thread_local std::set<std::pair<const void*, int>> done;
-  if (done.contains({kernel, device})) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
+struct Contexts {
+  PFN_cuCtxGetCurrent_v4000 get_current;
+  PFN_cuCtxSetCurrent_v4000 set_current;
+  PFN_cuCtxGetId_v12000 get_id;
+};
+
+const Contexts& contexts() {
+  static const Contexts functions{
+      reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(driver_function("cuCtxGetCurrent")),
+      reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(driver_function("cuCtxSetCurrent")),
+      reinterpret_cast<PFN_cuCtxGetId_v12000>(driver_function("cuCtxGetId"))};
+  return functions;
+}
+
+/// Always the most, so that no thread lowers it under another's launch, and once in a context is
+/// enough.
+void allow_all_shared_memory(const void* kernel, const Gpu& gpu) {
+  thread_local std::set<std::pair<const void*, unsigned long long>> done;
+  unsigned long long context = 0;
+  contexts().get_id(nullptr, &context);
+  if (done.contains({kernel, context})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes),
         "reserving shared memory");
-  done.emplace(kernel, device);
+  done.emplace(kernel, context);
 }
 
 }  // namespace
@@ -42,7 +60,14 @@ void check(cudaError_t status, const char* action) {
       status == cudaErrorInsufficientDriver ? " octomoe needs driver 580 or later." : ""));
 }
 
-bool is_hopper(Device device) {
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "looking up a function of the driver");
+  return function;
+}
+
+Gpu describe(Device device) {
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, device.index);
   if (major < 8) {
     throw ValueError(core::join("the tensors are on ", core::text(device),
@@ -55,27 +80,35 @@ bool is_hopper(Device device) {
   if (!cap.empty() && cap != "sm80" && cap != "sm90") {
     throw ValueError(core::join("OCTOMOE_GPU_ISA is \"", cap, "\", but must be sm80 or sm90."));
   }
-  return major == 9 && cap != "sm80";
+  return {.arch = major == 9 && cap != "sm80" ? Arch::sm90 : Arch::sm80,
+          .sms = attribute(cudaDevAttrMultiProcessorCount, device.index),
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index),
+          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device.index)};
 }
 
 Queue::Queue(Device device, const Context& context, int max_sms)
-    : stream_(static_cast<cudaStream_t>(context.stream)),
-      sms_(attribute(cudaDevAttrMultiProcessorCount, device.index)),
+    : gpu_(describe(device)),
+      stream_(static_cast<cudaStream_t>(context.stream)),
+      sms_(gpu_.sms),
       max_blocks_(std::numeric_limits<std::int32_t>::max()),
-      device_(device.index),
-      overlaps_(is_hopper(device)) {
+      device_(device.index) {
   // Blocks spread over all free multiprocessors, so only their number can keep some free.
   if (max_sms > 0 && max_sms < sms_) max_blocks_ = sms_ = max_sms;
-  check(cudaGetDevice(&previous_device_), "reading the current device");
+  CUcontext current = nullptr;
+  contexts().get_current(&current);
+  int current_device = 0;
+  check(cudaGetDevice(&current_device), "reading the current device");
+  if (current != nullptr && current_device == device_) return;
   check(cudaSetDevice(device_), "selecting the device");
+  replaced_ = current;
 }
 
 Queue::~Queue() {
-  if (previous_device_ != device_) cudaSetDevice(previous_device_);
+  if (replaced_ != nullptr) contexts().set_current(replaced_);
 }
 
-void Queue::launch(const void* kernel, Shape shape, const void* params, bool early) const {
-  if (shape.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, device_);
+void Queue::launch(const void* kernel, Shape shape, const void* params, bool pdl) const {
+  if (shape.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, gpu_);
   std::array<cudaLaunchAttribute, 3> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   // An early successor would take the multiprocessors that max_sms keeps free.
@@ -93,7 +126,7 @@ void Queue::launch(const void* kernel, Shape shape, const void* params, bool ear
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream_;
   config.attrs = attributes.data();
-  if (early && overlaps_) config.numAttrs = shape.cluster_blocks > 1 ? 3 : 2;
+  if (pdl && gpu_.arch == Arch::sm90) config.numAttrs = shape.cluster_blocks > 1 ? 3 : 2;
   void* argument = const_cast<void*>(params);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
 }

@@ -1,12 +1,14 @@
 // The CUDA runtime, as the rest of the back end uses it.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/gpu.h"
 #include "octomoe/tensor.h"
 
 namespace octomoe::cuda {
@@ -14,11 +16,14 @@ namespace octomoe::cuda {
 /// Throws DeviceError unless `status` is success. `action` completes "CUDA failed while ...".
 void check(cudaError_t status, const char* action);
 
-/// Whether the device has Hopper's own instructions, and OCTOMOE_GPU_ISA allows them.
-/// Throws unless it is a GPU that we have kernels for.
-bool is_hopper(Device device);
+/// A function of the driver, which is not linked, so that the library loads without one.
+void* driver_function(const char* name);
 
-/// Where kernels go. It makes its device current for as long as it lives.
+/// With no more than OCTOMOE_GPU_ISA allows. Throws unless it is a GPU that we have kernels for.
+Gpu describe(Device device);
+
+/// Where kernels go. It uses the thread's current context, such as a green one, if that is on its
+/// device. Otherwise it makes the device's primary context current for as long as it lives.
 class Queue {
  public:
   /// `max_sms` of 0 is no limit.
@@ -26,6 +31,8 @@ class Queue {
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
+
+  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
 
   /// The multiprocessors that a call may use.
   [[nodiscard]] int sms() const { return sms_; }
@@ -42,28 +49,28 @@ class Queue {
     int cluster_blocks = 1;
   };
 
-  /// Launches `kernel`, which may start while its predecessor in the stream still runs: see
-  /// ptx/pdl.cuh. It may get fewer blocks than asked for, so it loops over its work.
+  /// Launches `kernel` after its predecessor in the stream has finished. It may get fewer blocks
+  /// than asked for, so it loops over its work.
   template <class Params>
   void launch(void (*kernel)(Params), Shape shape, const Params& params) const {
-    launch(reinterpret_cast<const void*>(kernel), shape, &params, true);
-  }
-
-  /// The same, for a kernel that starts only when its predecessor has finished.
-  template <class Params>
-  void launch_in_order(void (*kernel)(Params), Shape shape, const Params& params) const {
     launch(reinterpret_cast<const void*>(kernel), shape, &params, false);
   }
 
- private:
-  void launch(const void* kernel, Shape shape, const void* params, bool early) const;
+  /// The same for a kernel that calls pdl_wait(), and so may start sooner: see ptx/pdl.cuh.
+  template <class Params>
+  void launch_with_pdl(void (*kernel)(Params), Shape shape, const Params& params) const {
+    launch(reinterpret_cast<const void*>(kernel), shape, &params, true);
+  }
 
+ private:
+  void launch(const void* kernel, Shape shape, const void* params, bool pdl) const;
+
+  Gpu gpu_;
   cudaStream_t stream_;
   int sms_;
   std::int64_t max_blocks_;
   int device_;
-  bool overlaps_;  ///< Whether a kernel may start before its predecessor ends.
-  int previous_device_ = 0;
+  CUcontext replaced_ = nullptr;  ///< The caller's, if it is on another device.
 };
 
 }  // namespace octomoe::cuda

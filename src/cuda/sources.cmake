@@ -1,3 +1,14 @@
+# It needs no CUDA, so its tests always build it.
+set(octomoe_cuda_planner
+  src/cuda/formats/scale_runs.cpp
+  src/cuda/general/plan.cpp
+  src/cuda/plan.cpp
+  src/cuda/sm90/plan.cpp
+  src/cuda/sm90/schedule.cpp
+  src/cuda/sm90/stage_layout.cpp
+  src/cuda/stream/plan.cpp)
+list(TRANSFORM octomoe_cuda_planner PREPEND "${PROJECT_SOURCE_DIR}/")
+
 if(NOT OCTOMOE_CUDA STREQUAL "OFF")
   include(CheckLanguage)
   check_language(CUDA)
@@ -26,11 +37,11 @@ endif()
 
 find_package(CUDAToolkit REQUIRED)
 include(cmake/generate_wgmma.cmake)
-generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/ptx/wgmma_shapes.cuh" 16 32 64 128 256)
+generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/ptx/wgmma_shapes.cuh" 16 32 48 64 80 96 128 256)
 
 # These also serve other GPUs than Hopper: Ampere and Ada directly, and later ones through PTX.
 set(octomoe_portable_kernels
-  src/cuda/general/general.cu
+  src/cuda/general/pipeline.cu
   src/cuda/ops/logits.cu
   src/cuda/ops/probe.cu
   src/cuda/ops/quantize.cu
@@ -42,20 +53,19 @@ set_source_files_properties(${octomoe_portable_kernels} PROPERTIES COMPILE_OPTIO
   "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
 
 target_sources(octomoe PRIVATE
+  ${octomoe_cuda_planner}
   ${octomoe_portable_kernels}
   src/cuda/backend.cpp
-  src/cuda/stream/pipeline.cu
-  src/cuda/plan.cpp
   src/cuda/runtime.cpp
-  src/cuda/sorted/combine.cu
-  src/cuda/sm90/instances/bf16.cu
-  src/cuda/sm90/instances/four_bit.cu
-  src/cuda/sm90/instances/scaled.cu
   src/cuda/sm90/pipeline.cpp
+  src/cuda/sm90/tensor_map.cpp
+  src/cuda/sorted/combine.cu
   src/cuda/sorted/prepare.cu
-  src/cuda/sm90/scale_runs.cpp
-  src/cuda/sm90/schedule.cpp
-  src/cuda/sm90/tensor_map.cpp)
+  src/cuda/sorted/quantize_rows.cu
+  src/cuda/stream/pipeline.cu)
+foreach(format int4 mxfp4 nvfp4 fp8 int8 uint8 bf16 fp16)
+  target_sources(octomoe PRIVATE src/cuda/sm90/instances/${format}.cu)
+endforeach()
 target_include_directories(octomoe PRIVATE "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(octomoe PRIVATE CUDA::cudart_static)
 set_target_properties(octomoe PROPERTIES

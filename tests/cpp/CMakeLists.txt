@@ -7,7 +7,8 @@ FetchContent_Declare(googletest
 FetchContent_MakeAvailable(googletest)
 
 add_executable(octomoe_tests
-  c_test.cpp core_test.cpp layer_test.cpp order_test.cpp placement_test.cpp send_test.cpp)
+  c_test.cpp core_test.cpp layer_test.cpp order_test.cpp placement_test.cpp plan_test.cpp
+  send_test.cpp ${octomoe_cuda_planner})
 target_include_directories(octomoe_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(octomoe_tests PRIVATE octomoe octomoe_warnings GTest::gtest_main)
 add_test(NAME octomoe_tests COMMAND octomoe_tests)

@@ -27,7 +27,7 @@ def random_zeros(format, zero, shape, device):
     middle = 8 if format == "int4" else 128
     zeros = torch.randint(middle - 3, middle + 3, shape, dtype=torch.uint8, device=device)
     zeros = zeros[:, 0::2] | zeros[:, 1::2] << 4 if zero == "packed" else zeros
-    return zeros.transpose(0, -1).contiguous().transpose(0, -1)
+    return zeros.transpose(0, -1).contiguous().transpose(0, -1) if len(zeros) % 2 else zeros
 
 
 def random_weight(

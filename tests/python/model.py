@@ -50,12 +50,15 @@ def weight_values(weight, expert, interleaved=False):
 
 
 def quantize_rows(values, format="fp8"):
-    """FP8 or INT8 codes, and a scale for each row and 128 columns."""
-    cols, largest = values.shape[1], 448 if format == "fp8" else 127
+    """The codes for weights of that format, and a scale for each row and 128 columns."""
+    cols, largest = values.shape[1], 127 if format == "int8" else 448
     blocks = functional.pad(values.float(), (0, -cols % 128)).unflatten(1, (-1, 128))
     scale = (blocks.abs().amax(2) * torch.tensor(1 / largest)).clamp(min=2.0**-126)
+    if format in FOUR_BIT:
+        exact = blocks.abs().amax(2).double() / largest
+        scale = exact.log2().ceil().clamp(min=-126).exp2().float()
     codes = (blocks * (1 / scale[..., None])).clamp(-largest, largest)
-    return (codes.to(FP8) if format == "fp8" else codes.round()).flatten(1)[:, :cols], scale
+    return (codes.round() if format == "int8" else codes.to(FP8)).flatten(1)[:, :cols], scale
 
 
 def dequantize_rows(codes, scale):
@@ -121,7 +124,7 @@ def layer(
     """`in_bf16` rounds x, and each weight whose scale changes along its row, as the CPU's BF16
     kernels do. That decides some of the codes that a8 gives h."""
 
-    format = "int8" if experts.down.format == "int8" else "fp8"
+    format = experts.down.format
 
     def rounded(values, lead=0):
         if not a8:

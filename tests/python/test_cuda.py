@@ -33,11 +33,15 @@ ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
             ("sm90_wgmma", "a8"),
         ),
         ("auto", 4096, {"hidden": 130}, ("general_mma", "a16")),
-        ("a8", 4096, {"scales": (1, 128)}, ("general_fp32", "a8")),
+        ("a8", 4096, {"scales": (1, 32)}, ("sm90_wgmma", "a8")),
+        ("a8", 4096, {"format": "int8", "scales": (1, 128)}, ("general_fp32", "a8")),
         ("auto", 4096, {"scales": (1, 128)}, ("sm90_wgmma", "a16")),
         ("auto", 4096, {"format": "int8"}, ("sm90_wgmma", "a8")),
         ("auto", 1, {"format": "mxfp4", "hidden": 2880}, ("decode_mma", "a16")),
         ("auto", 4096, {"format": "mxfp4", "hidden": 2880}, ("sm90_wgmma", "a16")),
+        ("fast", 4096, {"format": "mxfp4", "hidden": 2880}, ("sm90_wgmma", "a8")),
+        ("auto", 1, {"format": "nvfp4"}, ("decode_mma", "a16")),
+        ("fast", 4096, {"format": "nvfp4"}, ("sm90_wgmma", "a16")),
         ("auto", 1, {"format": "fp32"}, ("general_fp32", "a16")),
     ],
 )
@@ -119,28 +123,47 @@ FAST_FORMATS = {
     "int4": {"format": "int4", "scales": (1, 32), "scale_dtype": torch.bfloat16},
     "int4_zeros": {"format": "int4", "scales": (1, 64), "zero": "each"},
     "int4_packed_zeros": {"format": "int4", "scales": (1, 32), "zero": "packed"},
+    "int4_group_128": {"format": "int4", "scales": (1, 128), "scale_dtype": torch.bfloat16},
     "mxfp4": {"format": "mxfp4"},
+    "nvfp4": {"format": "nvfp4"},
 }
+#: With a8, the first three have 8-bit products. The others round the activations and use BF16.
+A8_NAMES = ["int8", "int4_group_128", "mxfp4", "fp8", "int4", "int4_packed_zeros"]
+FAST_PATHS = pytest.mark.parametrize(
+    ("name", "precision"),
+    [*((name, "a16") for name in FAST_FORMATS), *((name, "a8") for name in A8_NAMES)],
+)
 
 
 @pytest.mark.parametrize("layout", ["up_gate", "interleaved", "ungated"])
-@pytest.mark.parametrize("name", FAST_FORMATS)
-@pytest.mark.parametrize("counts", [(1, 0, 2), (1, 1, 1, 7, 0), (1, 17, 33, 65, 129)], ids=str)
-def test_every_tile_of_every_format(cuda, name, layout, counts):
+@FAST_PATHS
+@pytest.mark.parametrize(
+    "counts",
+    [
+        (1, 0, 2),
+        (1, 1, 1, 7, 0, 0),
+        # The mean decides the size of the stages. An odd number of experts get strided scales.
+        (1, 9, 17, 33, 49, 65, 81, 97, 129),
+        (1, 9, 17, 33, 49, 65, 81, 97, 129, 0),
+        (1, 9, 17, 33, 49, 65, 81, 97, 129, *[0] * 15),
+    ],
+    ids=lambda counts: f"{sum(counts)}_rows_of_{len(counts)}_experts",
+)
+def test_every_tile_of_every_format(cuda, name, precision, layout, counts):
     ids = torch.repeat_interleave(torch.tensor(counts))
     sizes = {"tokens": len(ids), "experts": len(counts), "hidden": 608, "intermediate": 352}
     case = make_case(
-        Backend(cuda, "a16"), top_k=1, layout=layout, bias=True, **sizes, **FAST_FORMATS[name]
+        Backend(cuda, precision), top_k=1, layout=layout, bias=True, **sizes, **FAST_FORMATS[name]
     )
     case.ids = ids[torch.randperm(len(ids)), None].to(cuda)
-    decodes = len(ids) <= 10
-    assert case.experts.explain(len(ids), 1).kernel == ("decode_mma" if decodes else "sm90_wgmma")
+    expected = "decode_mma" if len(ids) <= 10 and precision == "a16" else "sm90_wgmma"
+    if name == "nvfp4" and len(counts) % 2:
+        expected = "general_mma"  # The others need a lane's two scales to be neighbours.
+    assert case.experts.explain(len(ids), 1).kernel == expected
     assert_right(case)
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"), [("int8", "a8"), *((name, "a16") for name in FAST_FORMATS)]
-)
+@FAST_PATHS
 def test_every_format_with_every_choice_made(cuda, name, precision):
     case = make_case(
         Backend(cuda, precision), tokens=500, hidden=1312, intermediate=160, **FAST_FORMATS[name]
@@ -151,7 +174,7 @@ def test_every_format_with_every_choice_made(cuda, name, precision):
 
 @pytest.mark.parametrize("pair_blocks", [False, True])
 @pytest.mark.parametrize("tokens", [12, 48])
-@pytest.mark.parametrize("name", ["int4", "int4_packed_zeros", "mxfp4"])
+@pytest.mark.parametrize("name", ["int4", "int4_packed_zeros", "mxfp4", "nvfp4"])
 def test_few_rows_of_four_bit_weights(cuda, name, tokens, pair_blocks):
     """Unless blocks are paired, a stage has two steps. A tile of down is then a single stage."""
     case = make_case(
@@ -160,6 +183,7 @@ def test_few_rows_of_four_bit_weights(cuda, name, tokens, pair_blocks):
     assert_combining_early_changes_no_bit(case, pair_blocks)
 
 
+@pytest.mark.parametrize("decode", [False, True])
 @pytest.mark.parametrize(("lead", "padding"), [(0, 0), (1, 1), (2, 2), (1, 0)])
 @pytest.mark.parametrize("layout", ["gate_up", "interleaved", "ungated"])
 @pytest.mark.parametrize(
@@ -176,9 +200,11 @@ def test_few_rows_of_four_bit_weights(cuda, name, tokens, pair_blocks):
     ],
     ids=str,
 )
-def test_four_bit_scales_may_start_anywhere(cuda, format, scales, dtype, layout, lead, padding):
-    """Few rows get them in whole words, if the last is whole. The other bytes are NaN here."""
-    ids = torch.repeat_interleave(torch.tensor([17, 1, 8, 9, 16, 3]))
+def test_four_bit_scales_may_start_anywhere(
+    cuda, format, scales, dtype, layout, lead, padding, decode
+):
+    """They are copied in whole words, whose other bytes are NaN here."""
+    ids = torch.repeat_interleave(torch.tensor([17, 1, 8, 9, 16, 100]))
     sizes = {"tokens": len(ids), "experts": 6, "top_k": 1, "hidden": 928, "intermediate": 416}
     case = make_case(
         Backend(cuda, "a16"),
@@ -199,7 +225,8 @@ def test_four_bit_scales_may_start_anywhere(cuda, format, scales, dtype, layout,
 
     case.change_experts(gate_up=moved(case.experts.gate_up), down=moved(case.experts.down))
     case.ids = ids[:, None].to(cuda)
-    assert case.experts.explain(len(ids), 1).kernel == "sm90_wgmma"
+    case.experts = case.experts._with_tuning(Entry(1, 1, decode=decode))
+    assert case.experts.explain(len(ids), 1).kernel == ("decode_mma" if decode else "sm90_wgmma")
     assert_right(case)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import model
-from cases import A8_FORMATS, assert_right, make_case, overall_error
+from cases import A8_FORMATS, assert_right, make_case, overall_error, row_errors
 from conftest import Backend
 from octomoe.weight import FORMATS
 
@@ -28,14 +28,23 @@ def test_auto_never_rounds_activations_beside_four_bit_weights(device, format):
 
 @FEW_AND_MANY
 @pytest.mark.parametrize("format", ["mxfp4", "int4"])
-def test_four_bit_a8_takes_fp8_x_as_it_is(device, format, tokens):
-    """Rounding it again, with a scale for each 128 columns, would move the result by about 5%."""
+def test_four_bit_a8_keeps_fp8_x_under_powers_of_two(device, format, tokens):
+    """Rounding it again under any other scale would move the result by about 5%."""
     description = {"format": format, "scales": (1, 128), "layout": "ungated", "activation": "relu2"}
     case = make_case(Backend(device, "a8"), tokens=tokens, **description)
-    case.x = (case.x * 16).to(model.FP8)
-    case.options["x_scale"] = torch.tensor(1 / 16, device=device)
+    case.x, case.options["x_scale"] = model.quantize_rows(case.x, format)
+    values = model.dequantize_rows(case.x, case.options["x_scale"])
+    assert torch.equal(model.dequantize_rows(*model.quantize_rows(values, format)), values)
     assert case.a8
-    result = case.run()
-    assert_right(case, result)
-    rounded_again = model.layer(case.experts, case.x.float() / 16, case.ids, case.weights, a8=True)
-    assert overall_error(result, rounded_again) > 0.03
+    assert_right(case)
+
+
+@pytest.mark.parametrize(("format", "scales"), [("mxfp4", (1, 32)), ("int4", (1, 128))])
+def test_four_bit_a8_keeps_its_promise_on_the_longest_rows(cuda, format, scales):
+    """FP8 tensor cores keep about 14 bits of a sum, so the error grows with a row's length."""
+    sizes = {"tokens": 768, "experts": 2, "top_k": 1, "hidden": 8192, "intermediate": 8192}
+    case = make_case(Backend(cuda, "fast"), format=format, scales=scales, **sizes)
+    assert case.a8
+    result, expected = case.run(), case.model()
+    assert overall_error(result, expected) < 0.05
+    assert row_errors(result, expected).quantile(0.99) < 0.08

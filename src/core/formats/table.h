@@ -46,7 +46,7 @@ concept FixesScales = requires { F::kBlockCols; };
 #pragma nv_exec_check_disable
 #endif
 template <class Visit>
-OCTOMOE_INLINE auto visit_format(Format format, Visit visit) {
+OCTOMOE_INLINE constexpr auto visit_format(Format format, Visit visit) {
   switch (format) {
     case Format::bf16: return visit(Bf16{});
     case Format::fp16: return visit(Fp16{});
@@ -75,7 +75,7 @@ struct FormatFacts {
   [[nodiscard]] OCTOMOE_INLINE int codes_per_element() const { return bits < 8 ? 2 : 1; }
 };
 
-OCTOMOE_INLINE FormatFacts facts_of(Format format) {
+OCTOMOE_INLINE constexpr FormatFacts facts_of(Format format) {
   return visit_format(format, []<class F>(F) {
     FormatFacts facts{F::kStorage, F::kBits, F::kScaled, F::kZero, F::kTakesA8};
     if constexpr (FixesScales<F>) {
@@ -92,10 +92,15 @@ OCTOMOE_INLINE constexpr Format activation_format(Format format) {
   return format == Format::int8 ? Format::int8 : Format::fp8;
 }
 
-/// For precision a8: the scale of a block of activations, beside weights of this format.
+/// For precision a8: the scale of a block of activations, beside weights of this format. Beside four-bit
+/// ones it is a power of two, so that one scale for a whole row gives the same values, but for those
+/// that become subnormal.
 OCTOMOE_INLINE float activation_scale(Format format, float largest) {
-  return format == Format::int8 ? fmaxf(largest * (1 / Int8::kLargest), kLeastScale)
-                                : fp8_scale(largest);
+  if (format == Format::int8) return fmaxf(largest * (1 / Int8::kLargest), kLeastScale);
+  if (facts_of(format).bits != 4) return fp8_scale(largest);
+  // 448 is 1.75 * 2^8, so a larger mantissa carries into the exponent.
+  const std::uint32_t power = (bit_cast<std::uint32_t>(largest) + 0x1FFFFFU) & 0x7F800000U;
+  return fmaxf(bit_cast<float>(power) * 0x1p-8F, kLeastScale);
 }
 
 /// The value of the code that a scaled activation becomes. NaN stays NaN.

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "core/batch.h"
+#include "cuda/general/plan.h"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/pdl.cuh"
@@ -20,18 +21,15 @@
 namespace octomoe::cuda::general {
 
 inline constexpr int kThreads = 256;
-inline constexpr int kTileRows = 128;
-inline constexpr int kHalfOutputs = 64;
-inline constexpr int kTileOutputs = 2 * kHalfOutputs;
 inline constexpr int kStepCols = 64;
 inline constexpr int kRunCols = kTileOutputs * kStepCols / kThreads;  ///< One thread's weights.
 
 struct Half {
   core::Matrix matrix;
-  bool whole_runs;  ///< Whether a run is aligned 16-byte words with one scale.
+  bool whole_runs;  ///< Whether a run is aligned 16-byte words with one scale in each half.
 
   static Half of(const core::Matrix& matrix) {
-    return {matrix, matrix.is_aligned(16) && matrix.scales.constant_over_cols(kRunCols)};
+    return {matrix, matrix.is_aligned(16) && matrix.scales.constant_over_cols(kRunCols / 2)};
   }
 };
 
@@ -78,7 +76,8 @@ struct Shared {
 template <class Element>
 inline constexpr DType kElementType = std::is_same_v<Element, float> ? DType::fp32 : DType::bf16;
 
-/// Writes the values of columns `col` to `col` + kRunCols, with zeros past the last.
+/// Writes the values of columns `col` to `col` + kRunCols, without a global scale, and with zeros
+/// past the last.
 template <int kMostBits, class Element>
 __device__ __forceinline__ void expand_run(const Half& half, int expert, int row, int col,
                                            Element* target) {
@@ -86,17 +85,22 @@ __device__ __forceinline__ void expand_run(const Half& half, int expert, int row
   if (!half.whole_runs || col + kRunCols > matrix.cols) {
 #pragma unroll 1
     for (int i = 0; i < kRunCols; ++i) {
-      const float value = col + i < matrix.cols ? matrix.value(expert, row, col + i) : 0;
+      const float value = col + i < matrix.cols ? matrix.code(expert, row, col + i) *
+                                                      matrix.scales.at(expert, row, col + i)
+                                                : 0;
       core::store_float(target, kElementType<Element>, i, value);
     }
     return;
   }
-  const float scale = matrix.scales.at(expert, row, col);
+  const int middle = col + kRunCols / 2;
+  const float scales[2] = {matrix.scales.at(expert, row, col),
+                           matrix.scales.at(expert, row, middle)};
   core::visit_format(matrix.format, [&]<class F>(F) {
     constexpr int kWordCols = 128 / F::kBits;
     constexpr int kWords = kRunCols / kWordCols;
     if constexpr (F::kBits <= kMostBits) {
-      const float zero = matrix.zero<F>(expert, row, col);
+      const float zeros[2] = {matrix.zero<F>(expert, row, col),
+                              matrix.zero<F>(expert, row, middle)};
       uint4 words[kWords];
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
@@ -104,6 +108,8 @@ __device__ __forceinline__ void expand_run(const Half& half, int expert, int row
       }
 #pragma unroll
       for (int first = 0; first < kRunCols; first += 8) {
+        const float zero = zeros[2 * first / kRunCols];
+        const float scale = scales[2 * first / kRunCols];
         Octet values;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -208,7 +214,7 @@ __device__ __forceinline__ void fetch_rows(const Params& params, Shared<Element>
   }
 }
 
-/// Adds biases to the sums, activates those of gate/up, and stores them.
+/// Applies global scales and biases to the sums, activates those of gate/up, and stores them.
 template <class Element>
 __device__ __forceinline__ void store_tile(const Params& params, const Shared<Element>& shared,
                                            int expert, int rows, int first_output) {
@@ -218,18 +224,21 @@ __device__ __forceinline__ void store_tile(const Params& params, const Shared<El
   const bool exists = output < params.halves[0].matrix.rows;
   const float bias = exists ? params.halves[0].matrix.bias_at(expert, output) : 0;
   const float up_bias = exists ? params.halves[1].matrix.bias_at(expert, output) : 0;
+  const float scale = params.halves[0].matrix.global_scale_at(expert);
+  const float up_scale = params.halves[1].matrix.global_scale_at(expert);
   const core::ExpertActivation activation = params.layer.activation.of(expert);
 #pragma unroll 1
   for (int row = threadIdx.x / width; row < rows; row += kThreads / width) {
     const int slot = shared.slots[row];
     const float* sums = shared.sums[row];
     if (params.down) {
-      params.partials.set(slot, output, sums[own] + bias);
+      params.partials.set(slot, output, sums[own] * scale + bias);
       continue;
     }
     const core::SlotFactors factors = params.factors(slot);
-    const float value = activation(factors.preactivation(sums[own], bias),
-                                   factors.preactivation(sums[own | kHalfOutputs], up_bias));
+    const float value =
+        activation(factors.preactivation(sums[own] * scale, bias),
+                   factors.preactivation(sums[own | kHalfOutputs] * up_scale, up_bias));
     params.h.set(slot, output, exists ? value : 0);
   }
 }

@@ -1,4 +1,4 @@
-// Conversion activations that the decode and general GEMMs cannot read in place.
+// Converting activations that the stream and general GEMMs cannot read in place.
 #include "cuda/ops/ops.h"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/rows/octet.cuh"
@@ -20,17 +20,9 @@ __global__ void __launch_bounds__(4 * kWarp)
     load_octets(source.values, 0, col, job.cols, values);
     const bool scaled = source.scales && col < job.cols;
     const float given = scaled ? source.scales.at(0, col / core::kActivationBlock) : 1;
-    float largest = 0;
 #pragma unroll
-    for (float& value : values[0]) largest = fmaxf(largest, fabsf(value *= given));
-    if (job.rounds) {
-      const float scale =
-          core::activation_scale(job.format, max_over_lanes<core::kActivationBlock / 8>(largest));
-      const float factor = core::fp8_inverse_scale(scale);
-#pragma unroll
-      for (float& value : values[0])
-        value = core::round_activation(job.format, value * factor) * scale;
-    }
+    for (float& value : values[0]) value *= given;
+    if (job.rounds) round_block(values[0], job.format);
     store_octet(job.target, row, col, stride, values[0]);
   });
 }
@@ -40,7 +32,7 @@ __global__ void __launch_bounds__(4 * kWarp)
 void convert(const Queue& queue, const Conversion& job) {
   const int warps =
       job.rows * core::ceil_div<int>(job.target.row_stride + job.lead, kWarpOctetCols);
-  queue.launch(convert_kernel, {core::ceil_div(warps, 4), 4 * kWarp}, job);
+  queue.launch_with_pdl(convert_kernel, {core::ceil_div(warps, 4), 4 * kWarp}, job);
 }
 
 }  // namespace octomoe::cuda

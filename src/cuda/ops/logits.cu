@@ -101,7 +101,7 @@ bool try_project(const Queue& queue, const core::Projection& job) {
   }
   const int tiles =
       core::ceil_div(job.tokens, kTileTokens) * core::ceil_div(job.experts, kTileExperts);
-  queue.launch(logits_kernel, {tiles, kWarps * kWarp}, job);
+  queue.launch_with_pdl(logits_kernel, {tiles, kWarps * kWarp}, job);
   return true;
 }
 

@@ -29,9 +29,8 @@ __global__ void __launch_bounds__(kThreads) read_kernel(const __grid_constant__ 
 void read_probe(const Queue& queue, const std::byte* data, std::size_t bytes) {
   const Buffer buffer{reinterpret_cast<const uint4*>(data),
                       static_cast<std::int64_t>(bytes / sizeof(uint4))};
-  queue.launch_in_order(read_kernel,
-                        {core::ceil_div<std::int64_t>(buffer.count, kThreads * kLoads), kThreads},
-                        buffer);
+  queue.launch(read_kernel,
+               {core::ceil_div<std::int64_t>(buffer.count, kThreads * kLoads), kThreads}, buffer);
 }
 
 }  // namespace octomoe::cuda

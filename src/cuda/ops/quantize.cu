@@ -68,17 +68,17 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void quantize(const Queue& queue, const core::Quantization& job) {
   if (job.searches) {
-    queue.launch_in_order(quantize_search_kernel, {queue.sms() * kBlocksPerSm, kThreads}, job);
+    queue.launch(quantize_search_kernel, {queue.sms() * kBlocksPerSm, kThreads}, job);
   } else if (job.has_large_blocks()) {
-    queue.launch_in_order(quantize_large_kernel, {queue.sms(), kWarp * kWarp}, job);
+    queue.launch(quantize_large_kernel, {queue.sms(), kWarp * kWarp}, job);
   } else {
-    queue.launch_in_order(quantize_kernel, {queue.sms() * kBlocksPerSm, kThreads}, job);
+    queue.launch(quantize_kernel, {queue.sms() * kBlocksPerSm, kThreads}, job);
   }
 }
 
 void dequantize(const Queue& queue, const core::Matrix& matrix, int experts, float* out) {
-  queue.launch_in_order(dequantize_kernel, {queue.sms() * kBlocksPerSm, kThreads},
-                        Dequantization{matrix, experts, out});
+  queue.launch(dequantize_kernel, {queue.sms() * kBlocksPerSm, kThreads},
+               Dequantization{matrix, experts, out});
 }
 
 }  // namespace octomoe::cuda

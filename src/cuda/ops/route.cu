@@ -107,8 +107,16 @@ class TokenRouter {
       case DType::fp32: return load_as(DType::fp32);
       case DType::bf16: return load_as(DType::bf16);
       case DType::fp16: return load_as(DType::fp16);
-      default: return load_as(DType::fp64);
+      case DType::fp64:
+      // The checks refuse the rest, so this is no array at all.
+      case DType::fp8:
+      case DType::e8m0:
+      case DType::uint8:
+      case DType::int8:
+      case DType::int32:
+      case DType::int64: break;
     }
+    load_as(DType::fp64);
   }
 
   /// Turns the logits into scores, and the biases into keys.
@@ -242,7 +250,7 @@ void route(const Queue& queue, const core::Routing& routing) {
       std::countr_zero(std::bit_floor<unsigned>(std::max(kWarp / routing.groups, 1)))};
   const std::size_t warp_bytes = params.shared_words() * sizeof(float);
   const int warps = warp_bytes * kMaxWarps <= 48 << 10 ? kMaxWarps : 1;
-  queue.launch(
+  queue.launch_with_pdl(
       kernel,
       {core::ceil_div<std::int64_t>(routing.tokens, warps), warps * kWarp, warps * warp_bytes},
       params);

@@ -37,7 +37,7 @@ void send(const Queue& queue, const core::Copies& copies) {
   const std::int64_t bytes = std::ranges::max(copies.runs, {}, &core::Copies::Run::bytes).bytes;
   const auto blocks = std::min<std::int64_t>(
       core::ceil_div<std::int64_t>(bytes, kThreads * sizeof(uint4)), kMostRunBlocks);
-  queue.launch_in_order(send_kernel, {blocks * copies.count, kThreads}, copies);
+  queue.launch(send_kernel, {blocks * copies.count, kThreads}, copies);
 }
 
 }  // namespace octomoe::cuda

@@ -14,7 +14,7 @@ struct SortJob {
 
   __device__ const core::Subset& subset() const { return sorting.subset; }
   __device__ int* segment_counts() const { return sorting.segment_counts; }
-  __device__ int tile_rows() const { return sorting.align; }
+  __device__ int tiles(int rows) const { return core::ceil_div(rows, sorting.align); }
   __device__ void finish(int /*tiles*/) const {}
 
   __device__ int place_expert(const ExpertRows& owner, bool writes) const {
@@ -70,13 +70,13 @@ void sort(const Queue& queue, const core::Sorting& sorting) {
                     sorting.length()};
   const Queue::Shape shape{job.segments.count, kSortThreads,
                            2 * sorting.subset.count * sizeof(int)};
-  queue.launch(count_and_clear_kernel, shape, job);
-  queue.launch(sort_kernel, shape, job);
+  queue.launch_with_pdl(count_and_clear_kernel, shape, job);
+  queue.launch_with_pdl(sort_kernel, shape, job);
 }
 
 void assign(const Queue& queue, const core::Grouping& grouping) {
-  queue.launch(assign_kernel, {core::ceil_div(grouping.rows, kAssignThreads), kAssignThreads},
-               grouping);
+  queue.launch_with_pdl(assign_kernel,
+                        {core::ceil_div(grouping.rows, kAssignThreads), kAssignThreads}, grouping);
 }
 
 }  // namespace octomoe::cuda

@@ -4,7 +4,7 @@
 // them itself. In a large one, an earlier launch counts each segment and it adds up those counts.
 //
 // A Job says what to sort and takes the results:
-//   batch, subset(), segment_counts(), tile_rows()
+//   batch, subset(), segment_counts(), tiles(rows)
 //   place_expert(owner, writes)   returns the expert's first row; one block `writes` the results
 //   finish(tiles)                 one thread of that block calls it
 //   slot_placer(slot)             a function of the slot's row, or -1. Its loads can start early
@@ -80,7 +80,7 @@ __device__ __forceinline__ void lay_out_experts(const Job& job, bool writes, int
   std::int64_t counts = 0;
   for (int expert = begin; expert < end; ++expert) {
     const int rows = before[expert] + rest[expert];
-    counts += rows + (std::int64_t{core::ceil_div(rows, job.tile_rows())} << 32);
+    counts += rows + (std::int64_t{job.tiles(rows)} << 32);
   }
   Scan(scan_storage).ExclusiveSum(counts, counts);
 
@@ -90,7 +90,7 @@ __device__ __forceinline__ void lay_out_experts(const Job& job, bool writes, int
     const int rows = before[expert] + rest[expert];
     before[expert] += job.place_expert(ExpertRows{expert, row, rows, tile}, writes);
     row += rows;
-    tile += core::ceil_div(rows, job.tile_rows());
+    tile += job.tiles(rows);
   }
   if (writes && threadIdx.x == kSortThreads - 1) job.finish(tile);
 }

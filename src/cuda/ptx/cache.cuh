@@ -25,9 +25,20 @@ __device__ __forceinline__ void store(void* target, uint4 bits, std::uint64_t po
                "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(policy));
 }
 
-__device__ __forceinline__ void store(void* target, uint2 bits, std::uint64_t policy) {
-  asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(target), "r"(bits.x),
-               "r"(bits.y), "l"(policy));
+/// Without a branch.
+__device__ __forceinline__ void store_if(bool wanted, void* target, uint2 bits,
+                                         std::uint64_t policy) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %4, 0;\n"
+      "@wanted st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;\n}" ::"l"(target),
+      "r"(bits.x), "r"(bits.y), "l"(policy), "r"(int{wanted}));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* target, std::uint32_t bits) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %2, 0;\n@wanted st.global.b32 [%0], %1;\n}" ::"l"(
+          target),
+      "r"(bits), "r"(int{wanted}));
 }
 
 inline constexpr int kLineBytes = 128;

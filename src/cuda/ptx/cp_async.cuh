@@ -28,8 +28,23 @@ __device__ __forceinline__ void cp_async_16_zfill(std::uint32_t target, const vo
       : "memory");
 }
 
+__device__ __forceinline__ void cp_async_16(std::uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
 __device__ __forceinline__ void cp_async_4(std::uint32_t target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
+__device__ __forceinline__ void cp_async_8(std::uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
+}
+
+/// Reads only the first `bytes`, and writes zeros for the rest.
+__device__ __forceinline__ void cp_async_8(std::uint32_t target, const void* source,
+                                           unsigned bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
 }
 
 /// Waits for all this thread's copies.

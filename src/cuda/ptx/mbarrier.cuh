@@ -7,6 +7,19 @@
 
 namespace octomoe::cuda {
 
+/// Waits until is_done(), or else makes the launch fail, so that no wait for another block can hang
+/// the GPU. It counts polls, not time, since a block may be descheduled. They take tens of seconds.
+template <class Test>
+__device__ __forceinline__ void poll_or_trap(Test is_done) {
+  constexpr int kQuickPolls = 1 << 10;
+  constexpr int kMostPolls = 1 << 24;
+#pragma unroll 1
+  for (int polls = 0; !is_done(); ++polls) {
+    if (polls == kMostPolls) __trap();
+    if (polls > kQuickPolls) __nanosleep(1000);
+  }
+}
+
 /// An mbarrier. It completes a phase each time its count of arrivals, and any bytes, have come.
 struct Mbarrier {
   std::uint64_t state;
@@ -44,19 +57,23 @@ struct Mbarrier {
         "r"(parity)
         : "memory");
   }
-};
+  /// The same for an arrival from another block, which never comes if the two have read different
+  /// plans from a workspace that something else writes to.
+  __device__ __forceinline__ void wait_or_trap(unsigned parity) {
+    poll_or_trap([&] { return try_wait(parity); });
+  }
 
-/// A position in a ring of `kSize` buffers.
-template <unsigned kSize>
-struct Ring {
-  unsigned count = 0;
-
-  __device__ __forceinline__ unsigned index() const { return count % kSize; }
-  /// The parity to wait for until this buffer has been filled.
-  __device__ __forceinline__ unsigned filled() const { return count / kSize % 2; }
-  /// The parity to wait for until its previous contents have been used.
-  __device__ __forceinline__ unsigned emptied() const { return filled() ^ 1; }
-  __device__ __forceinline__ void advance() { ++count; }
+ private:
+  __device__ __forceinline__ bool try_wait(unsigned parity) {
+    int done;
+    asm volatile(
+        "{\n.reg .pred done;\nmbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.s32 %0, 1, 0, done;\n}"
+        : "=r"(done)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return done != 0;
+  }
 };
 
 }  // namespace octomoe::cuda

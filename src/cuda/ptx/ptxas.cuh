@@ -26,4 +26,19 @@ __device__ __forceinline__ unsigned kept(unsigned value) {
   return __shfl_sync(kAllLanes, value, lane_index());
 }
 
+/// `value`, in a way that depends on `varying`, so that ptxas does not keep what it reads from
+/// there in registers throughout a loop that seldom needs it. `varying` must not be negative.
+template <class T>
+__device__ __forceinline__ const T& unhoisted(const T& value, int varying) {
+  asm volatile("" : "+r"(varying));
+  return (&value)[varying >> 31];
+}
+
+/// ptxas would give most shifts to the logic unit, even where that is the limit and the multiplier
+/// is idle.
+template <int kBits>
+__device__ __forceinline__ unsigned shift_left_by_imad(unsigned value) {
+  return value * (gridDim.y << kBits);
+}
+
 }  // namespace octomoe::cuda

@@ -24,4 +24,20 @@ __device__ __forceinline__ void wgmma_commit_and_wait() {
                : "memory");
 }
 
+/// Waits for all batches.
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+/// Whether any thread of the warpgroup passes true. It takes named barrier `barrier`.
+__device__ __forceinline__ int any_in_warpgroup(int barrier, bool value) {
+  int any;
+  asm volatile(
+      "{\n.reg .pred own, any;\nsetp.ne.s32 own, %2, 0;\nbar.red.or.pred any, %1, 128, own;\n"
+      "selp.s32 %0, 1, 0, any;\n}"
+      : "=r"(any)
+      : "r"(barrier), "r"(int{value}));
+  return __any_sync(kAllLanes, any != 0);  // So that ptxas knows it to be uniform.
+}
+
 }  // namespace octomoe::cuda

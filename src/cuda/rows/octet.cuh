@@ -130,8 +130,16 @@ __device__ __forceinline__ void load_octets(const core::Array& array, std::int64
     case DType::fp32: return load_as(DType::fp32);
     case DType::bf16: return load_as(DType::bf16);
     case DType::fp16: return load_as(DType::fp16);
-    default: return load_as(DType::fp8);
+    case DType::fp8:
+    // The checks refuse the rest.
+    case DType::e8m0:
+    case DType::uint8:
+    case DType::int8:
+    case DType::fp64:
+    case DType::int32:
+    case DType::int64: break;
   }
+  load_as(DType::fp8);
 }
 
 /// Stores the part of the octet at `col` that lies before `cols`.
@@ -178,6 +186,18 @@ __device__ __forceinline__ QuantizedOctet<kFormat> quantize_block(const Octet& v
   for (const float value : values) extreme.add(value);
   const float scale = extreme.template scale<core::kActivationBlock / 8>();
   return {to_codes<kFormat>(values, core::fp8_inverse_scale(scale)), scale};
+}
+
+/// Moves that block's values to where quantising them for such weights would put them.
+__device__ __forceinline__ void round_block(Octet& values, Format format) {
+  float largest = 0;
+#pragma unroll
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  const float scale =
+      core::activation_scale(format, max_over_lanes<core::kActivationBlock / 8>(largest));
+  const float factor = core::fp8_inverse_scale(scale);
+#pragma unroll
+  for (float& value : values) value = core::round_activation(format, value * factor) * scale;
 }
 
 }  // namespace octomoe::cuda

@@ -13,7 +13,7 @@
 
 namespace octomoe::cuda::sm90 {
 
-static_assert(kStagePieces == kLoaderThreads && kStagePieces * kPieceBytes <= sizeof(Stage));
+static_assert(kStagePieces == kLoaderThreads && kStagePieces * kPieceBytes <= Stage::kPanel);
 static_assert(kTileOutputs == kWarpOctetCols);
 
 /// The scheduler warp lists the item's slots.
@@ -35,13 +35,13 @@ __device__ __forceinline__ void describe_combine(const GemmParams& params, Item&
     for (int i = 0; i < kInFlight; ++i) {
       const int index = base + i * kWarp;
       if (index < count)
-        item.terms[index] = index < live && terms[i].row >= 0 ? terms[i] : Term{-1, 0};
+        item.terms()[index] = index < live && terms[i].row >= 0 ? terms[i] : Term{-1, 0};
     }
   }
 }
 
 /// `half` is which of the loader warps this is.
-__device__ __forceinline__ void load_pieces(const GemmParams& params, Shared& shared,
+__device__ __forceinline__ void load_pieces(const GemmParams& params, auto& shared,
                                             const Item& item, int half, Ring<kStages>& stages) {
   const Units& units = params.units;
   const int thread = half * kWarp + lane_index();
@@ -56,22 +56,22 @@ __device__ __forceinline__ void load_pieces(const GemmParams& params, Shared& sh
     int piece = -1;
     if (unit < end) {
       const int term = units.per_row.quotient(unit) * units.terms + units.terms.remainder(thread);
-      const int row = item.terms[term].row;
+      const int row = item.terms()[term].row;
       if (row >= 0) piece = row * row_pieces + first_piece + units.per_row.remainder(unit);
     }
     if (step == max(units.steps - 2 * kLookaheadSteps, 0) && elect_one())
       shared.item_wanted.arrive();
-    shared.stage_empty[stages.index()].wait(stages.emptied());
-    const std::uint32_t target = shared_address(&shared.stages[stages.index()]) +
+    RingSlot& slot = shared.slots[stages.index()];
+    slot.acquire<Proxy::generic>(stages.filled());
+    const std::uint32_t target = shared.stage(params, stages.index()).address() +
                                  half * kWarp * kPieceBytes + lane_index() * sizeof(uint4);
 #pragma unroll 16
     for (int i = 0; i < kWarp; ++i) {
       const int from = __shfl_sync(kAllLanes, piece, i);
       cp_async_16_zfill(target + i * kPieceBytes, source + std::int64_t{from} * kWarp, from >= 0);
     }
-    Mbarrier& full = shared.stage_full[stages.index()];
-    if (elect_one()) full.arrive();
-    full.arrive_after_cp_async();
+    if (elect_one()) slot.commit();
+    slot.commit_cp_async();
   }
 }
 
@@ -82,7 +82,7 @@ __device__ __forceinline__ void combine_unit(const GemmParams& params, const Ite
   const Units& units = params.units;
   const int row = units.per_row.quotient(unit);
   const int col = item.first_output + units.per_row.remainder(unit) * kTileOutputs;
-  const Term* terms = item.terms + row * units.terms;
+  const Term* terms = item.terms() + row * units.terms;
   if (params.batch.leaves_skipped && terms[0].row < 0) return;
   Octet sums[1] = {};
   // Two warps share each scheduler, so only long runs of loads hide their latency.
@@ -113,21 +113,22 @@ __device__ __forceinline__ void combine_unit(const GemmParams& params, const Ite
 }
 
 template <Format kFormat>
-__device__ __forceinline__ void combine_item(const GemmParams& params, Shared& shared,
+__device__ __forceinline__ void combine_item(const GemmParams& params, auto& shared,
                                              const Item& item, int warp, Ring<kStages>& stages) {
   const Units& units = params.units;
   const int live_rows = params.batch.live();  // It matters only to `add`, whose rows are tokens.
   const int end = uniform(item.rows) * units.per_row;
 #pragma unroll 1
   for (int step = 0; step < units.steps; ++step, stages.advance()) {
-    shared.stage_full[stages.index()].wait(stages.filled());
-    const auto* pieces = reinterpret_cast<const uint4*>(&shared.stages[stages.index()]);
+    RingSlot& slot = shared.slots[stages.index()];
+    slot.wait<Proxy::generic>(stages.filled());
+    const auto* pieces = reinterpret_cast<const uint4*>(shared.stage(params, stages.index()).bytes);
 #pragma unroll 1
     for (int i = warp; i < min(units.per_stage, end - step * units.per_stage); i += kMathWarps) {
       combine_unit<kFormat>(params, item, step * units.per_stage + i,
                             pieces + i * units.terms * kWarp, live_rows);
     }
-    shared.stage_empty[stages.index()].arrive_as_warp();
+    slot.release();
   }
 }
 

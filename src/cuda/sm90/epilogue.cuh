@@ -3,15 +3,21 @@
 // A Tile has sums[2][kCount], its two halves, and says where each sum belongs:
 //   row(i)             the row within the item
 //   output(half, i)    the weight row within the output tile
-//   store_codes        quantises sums[0] as one block of h
-//   store_bf16         stores it in BF16 instead
 //   store_partials     stores both halves as down's result
+// and it stores sums[0] as one block of h, with store_codes, store_bf16 or store_activations.
 #pragma once
 
 #include "core/activation.h"
 #include "cuda/sm90/shared.cuh"
+#include "cuda/sm90/tiles/swapped.cuh"
 
 namespace octomoe::cuda::sm90 {
+
+/// core::at_most in one instruction.
+__device__ __forceinline__ float min_or_nan(float value, float limit) {
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(value), "f"(limit));
+  return value;
+}
 
 template <int kCount, class Function>
 __device__ __forceinline__ void transform(float (&values)[kCount], Function function) {
@@ -35,29 +41,33 @@ __device__ __forceinline__ void transform_compactly(float (&values)[kCount], Fun
   }
 }
 
-/// core::ExpertActivation for whole arrays, with each choice made once. The result replaces `gate`.
+/// core::ExpertActivation for whole arrays, with each choice made once. The result replaces `gate`,
+/// and if it is gated, `up` is spoilt.
 template <int kCount>
 __device__ __forceinline__ void activate(const core::ExpertActivation& activation,
-                                         float (&gate)[kCount], const float (&up)[kCount]) {
+                                         float (&gate)[kCount], float (&up)[kCount]) {
   const bool limited = activation.up_limit != INFINITY;
-  if (limited) transform(gate, [&](float g) { return core::at_most(g, activation.input_limit); });
+  if (limited) transform(gate, [&](float g) { return min_or_nan(g, activation.input_limit); });
   if (activation.kind == ActivationKind::silu) {
     transform(gate, [&](float g) {
-      return core::gate_function(ActivationKind::silu, g, activation.alpha);
+      return core::gate_function(ActivationKind::silu, g, activation.alpha, activation.gate_cap);
     });
   } else {
-    transform_compactly(
-        gate, [&](float g) { return core::gate_function(activation.kind, g, activation.alpha); });
+    transform_compactly(gate, [&](float g) {
+      return core::gate_function(activation.kind, g, activation.alpha, activation.gate_cap);
+    });
   }
-  if (limited) transform(gate, [&](float f) { return core::at_most(f, activation.output_limit); });
+  if (activation.output_limit != INFINITY)
+    transform(gate, [&](float f) { return min_or_nan(f, activation.output_limit); });
   if (!activation.gated) return;
-  if (limited) {
+  if (limited)
+    transform(up, [&](float u) {
+      return -min_or_nan(-min_or_nan(u, activation.up_limit), activation.up_limit);
+    });
+  if (activation.up_cap != INFINITY)
+    transform_compactly(up, [&](float u) { return core::capped(u, activation.up_cap); });
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) gate[i] *= activation.up(up[i]);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) gate[i] *= up[i] + activation.beta;
-  }
+  for (int i = 0; i < kCount; ++i) gate[i] *= up[i] + activation.beta;
 }
 
 /// Replaces each sum by function(sum, its row, its output).
@@ -88,26 +98,32 @@ __device__ __forceinline__ void apply_terms(const Params& params, const Item& it
 }
 
 template <class Tiles, class Tile>
-__device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& shared,
+__device__ __forceinline__ void finish_tile(const GemmParams& params, auto& shared,
                                             const Item& item, int output_tile, Tile& tile) {
   const int first_output = item.first_output + output_tile * kTileOutputs;
   apply_terms(params, item, output_tile, tile);
   if (item.phase == Phase::down) {
-    tile.template store_partials<Tiles::kFormat>(
+    tile.template store_partials<Tiles::kArithmetic.activations>(
         params.buffers, item, first_output,
         cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::first));
     return;
   }
   const auto store_activations = [&](int block) {
-    if constexpr (Arithmetic{Tiles::kFormat, Tiles::kA8}.scales_rows()) {
-      tile.template store_codes<Tiles::kFormat>(params.buffers.h, shared, item, block);
+    if constexpr (Tiles::kArithmetic.four_bit()) {
+      tile.store_activations(params.buffers.h, item, block, params.layer.intermediate());
+    } else if constexpr (Tiles::kArithmetic.scales_rows()) {
+      tile.template store_codes<Tiles::kArithmetic.activations>(params.buffers.h, shared.transposed,
+                                                                item, block);
     } else {
-      tile.store_bf16(params.buffers.h, item, block, Arithmetic{Tiles::kFormat, false}.order(),
-                      params.layer.intermediate());
+      constexpr ColumnOrder kOrder = Tiles::kArithmetic.order();
+      tile.store_bf16(params.buffers.h, item, block, kOrder, params.layer.intermediate());
     }
   };
+  constexpr bool kMayRound = Tiles::kArithmetic.expands() && !Tiles::kArithmetic.a8() &&
+                             Tiles::Codes::kTakesA8 && Tiles::kArithmetic.weights != Format::int8;
+  const bool rounds = kMayRound && params.rounds;
   const core::ExpertActivation activation = item.activation;
-  if (activation.is_plain_swiglu()) {
+  if (activation.is_plain_swiglu() && !rounds) {
     // In one run of code, the arithmetic hides behind the special-function instructions.
 #pragma unroll
     for (int i = 0; i < Tile::kCount; ++i) {
@@ -123,6 +139,11 @@ __device__ __forceinline__ void finish_tile(const GemmParams& params, Shared& sh
   for (int feature = first_output;;) {
     pin(tile.sums[1]);  // Work on it that was hoisted out of the loop would spill.
     activate(activation, tile.sums[0], tile.sums[1]);
+    if constexpr (kMayRound) {
+      if (rounds)
+        round_rows(tile, item, Tiles::Codes::kFormat, feature / kStepCols,
+                   params.layer.intermediate());
+    }
     store_activations(feature / kStepCols);
     feature += kHalfOutputs;
     if (feature >= end) return;

@@ -1,214 +1,163 @@
 // The two loader warps fill the ring of stages, without a pause between items.
 //
 // Weights come by TMA, one half from each warp, and so do the rows of a wide tile if they are
-// consecutive. TMA cannot gather, so other rows come by cp.async, eight lanes to a row, swizzled by
-// hand. Rows past the item's last hold anything: they reach only their own results, which are never
-// stored. When a cluster shares its weights, each block multicasts one half to both.
+// consecutive. Other rows come by row_loader.cuh, and the scales of four-bit weights by
+// run_loader.cuh. When a cluster shares its weights, each block multicasts one half to both.
 //
 // These warps share their issue slots with the math warps, so each instruction here counts.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/sm90/combine_item.cuh"
+#include "cuda/sm90/row_loader.cuh"
+#include "cuda/sm90/run_loader.cuh"
 #include "cuda/sm90/shared.cuh"
-#include "cuda/sm90/tiles/staged_scales.cuh"
 
 namespace octomoe::cuda::sm90 {
 
-/// One thread's part of an item's rows. Where they lie is kept in registers: while wgmma runs, a
-/// read of shared memory before each copy would make the loaders the slowest part of the kernel.
-template <Format kFormat, bool kA8>
-class RowLoader {
-  static constexpr int kRowLanes = kPanelBytes / 16;
-  static constexpr int kRowsAtOnce = kLoaderThreads / kRowLanes;
-  static constexpr int kCopies = kTileRows / kRowsAtOnce;
-  static_assert(kRowsAtOnce == 8, "a thread's swizzle is then the same for all its rows");
+/// A loader warp, and where it is in the ring.
+template <class Tiles>
+class Loader {
+  static constexpr bool kFourBit = Tiles::kArithmetic.four_bit();
+  static constexpr bool kScalesRows = Tiles::kArithmetic.scales_rows();
+  static constexpr bool kScalesBlocks = Tiles::kArithmetic.scales_blocks();
+  static constexpr int kWeightBytes = Tiles::kArithmetic.weight_bytes();
+  static constexpr int kPanels = Tiles::kArithmetic.panels();
+  static constexpr int kBoxRows = box_rows(Tiles::kArithmetic);
+  static constexpr int kDoubledRows = max_doubled_rows(Tiles::kArithmetic);
+  static constexpr bool kAlwaysDoubled = max_always_doubled_rows(Tiles::kArithmetic) == kTileRows;
 
  public:
-  __device__ __forceinline__ RowLoader(const Activations& source, const Item& item, int thread)
-      : thread_(thread),
-        rows_(uniform(item.rows)),
-        stride_(static_cast<unsigned>(source.stride)),
-        scale_step_stride_(static_cast<int>(source.scale_step_stride)),
-        codes_(source.codes + thread % kRowLanes * 16) {
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) sources_[i] = item.source_row[first_row() + i * kRowsAtOnce];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      scales_[i] =
-          source.scales + item.source_row[thread + i * kLoaderThreads] * source.scale_row_stride;
-    }
-  }
+  /// `half` is which of the two it is.
+  __device__ __forceinline__ Loader(const GemmParams& params, Shared<Tiles>& shared, int half)
+      : params_(params),
+        shared_(shared),
+        half_(half),
+        stages_(shared.first_stage(params)),
+        shared_stages_(stages_) {}
 
-  /// Copies a panel of at most `kRows` rows to that place in the stage.
-  template <int kRows>
-  __device__ __forceinline__ void load_codes(Stage& stage, int place, int panel,
-                                             std::uint64_t policy) const {
-    const std::uint32_t target = shared_address(stage.bytes) + place + first_row() * kPanelBytes +
-                                 (thread_ % kRowLanes ^ first_row()) * 16;
-#pragma unroll
-    for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
-      const int done = i * kRowsAtOnce;
-      const bool may_stop = done == 16 || done % (kRows == kTileRows ? 32 : kWarpRows) == 0;
-      if (may_stop && done != 0 && done >= rows_) break;
-      cp_async_16(target + done * kPanelBytes,
-                  codes_ + panel * kPanelBytes + std::uint64_t{sources_[i]} * stride_, policy);
+  __device__ __forceinline__ void run() {
+    for (Ring<kItems> items;; items.advance()) {
+      shared_.item_ready[items.index()].wait(items.filled());
+      const Item& item = shared_.items[items.index()].item;
+      const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
+      if (phase == Phase::stop) return;
+      if (phase == Phase::combine) {
+        load_pieces(params_, shared_, item, half_, stages_);
+      } else if (kAlwaysDoubled || (kFourBit && uniform(item.rows) <= params_.ring.doubled.rows)) {
+        load<kFourBit ? 2 : 1>(item, phase);
+      } else {
+        load<1>(item, phase);
+      }
     }
-  }
-
-  __device__ __forceinline__ void load_scales(float* target) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = thread_ + i * kLoaderThreads;
-      if (row < rows_) cp_async_4(shared_address(target + row), scales_[i]);
-    }
-  }
-
-  __device__ __forceinline__ void advance(int steps) {
-    codes_ += steps * Arithmetic{kFormat, kA8}.panels() * kPanelBytes;
-    // If the products with the stride were constant, each address would take more instructions.
-    stride_ += opaque_zero();
-#pragma unroll
-    for (const float*& scale : scales_) scale += std::int64_t{steps} * scale_step_stride_;
   }
 
  private:
-  __device__ __forceinline__ int first_row() const { return thread_ / kRowLanes; }
-
-  int thread_;
-  int rows_;
-  unsigned stride_;
-  int scale_step_stride_;
-  const std::uint8_t* codes_;
-  const float* scales_[2];
-  unsigned sources_[kCopies];
-};
-
-/// `half` is which of the loader warps this is.
-template <class Tiles>
-__device__ __forceinline__ void load_items(const GemmParams& params, Shared& shared, int half) {
-  constexpr Format kFormat = Tiles::kFormat;
-  constexpr bool kA8 = Tiles::kA8;
-  constexpr Arithmetic kArithmetic{kFormat, kA8};
-  constexpr int kWeightBytes = kArithmetic.weight_bytes();
-  constexpr int kPanels = kArithmetic.panels();
-  constexpr int kHalfPanel = Stage::kPanelSize / 2;
-  Ring<kStages> stages;
-  Ring<kStages> shared_stages;
-  const bool multicasts = half == cluster_rank();
-  for (Ring<kItems> items;; items.advance()) {
-    shared.item_ready[items.index()].wait(items.filled());
-    const Item& item = shared.items[items.index()];
+  template <int kSteps>
+  __device__ __forceinline__ void load(const Item& item, Phase phase) {
     // All is copied out, because the item may be reused as soon as its last stage is full.
-    const auto phase = static_cast<Phase>(uniform(static_cast<int>(item.phase)));
-    if (phase == Phase::stop) return;
-    if (phase == Phase::combine) {
-      load_pieces(params, shared, item, half, stages);
-      continue;
-    }
     const bool down = phase == Phase::down;
-    RowLoader<kFormat, kA8> rows(down ? params.buffers.h : params.buffers.x, item,
-                                 half * kWarp + lane_index());
-    const bool boxed = has_sorted_rows(params, phase) && uniform(item.rows) > kMaxNarrowRows;
-    const Operand& operand = half_operand(params, phase, half);
-    const CUtensorMap& map = operand.map;
-    const int lead_bytes = kA8 ? operand.lead_cols : 0;
-    const bool weights_shared = uniform(item.weights_shared);
+    using Rows = std::conditional_t<
+        kFourBit, PanelsLoader<kPanels, kSteps, kSteps == 2 ? kDoubledRows : kTileRows>, RowLoader>;
+    Rows rows(down ? params_.buffers.h : params_.buffers.x, item, half_ * kWarp + lane_index());
+    const int row_count = uniform(item.rows);
+    constexpr bool kMayBeTall = kSteps == 1 || kAlwaysDoubled;
+    const bool boxed = kMayBeTall && has_sorted_rows(params_, phase) && row_count > kMaxNarrowRows;
+    // The warps take the boxes in turn.
+    const int boxes = !boxed ? 0 : row_count > (2 + half_) * kBoxRows && kFourBit ? 2 : 1;
+    const Operand& operand = half_operand(params_, phase, half_);
+    const CUtensorMap& map = kSteps == 2 ? operand.doubled_map : operand.map;
+    const StageLayout& layout = kSteps == 2 ? params_.ring.doubled : params_.ring.single;
+    const auto panel_start = [&](int panel) {
+      return kFourBit ? Stage::panel(layout, kSteps, panel) : Stage::kPanel;
+    };
+    const int lead_bytes = kScalesBlocks ? operand.lead_cols : 0;
+    const bool weights_shared = kMayBeTall && uniform(item.weights_shared);
+    const bool multicasts = half_ == cluster_rank();
     const int row_bytes = uniform(item.steps) * kWeightBytes;
     const int expert = uniform(item.expert);
     const int first_row = uniform(item.first_row);
     const std::uint64_t policy = cache_policy(
         uniform(item.weights_read_once) && operand.evicts_early ? Evict::first : Evict::normal);
-    int output =
-        half_row(is_gated(params, phase), uniform(item.first_output), half) - operand.lead_rows;
-    const bool doubled =
-        kArithmetic.doubles_steps() && may_double_steps(params, uniform(item.rows));
-    int left = uniform(item.output_tiles * (doubled ? (item.steps + 1) / 2 : item.steps));
-    const int want_at = min(left, kLookaheadSteps);
     const std::uint64_t row_policy =
-        cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::normal);
+        cache_policy(params_.buffers.keep_in_l2 ? Evict::last : Evict::normal);
+    int output =
+        half_row(is_gated(params_, phase), uniform(item.first_output), half_) - operand.lead_rows;
+    int left = uniform(item.output_tiles * core::ceil_div(item.steps, kSteps));
+    const int want_at = min(left, kLookaheadSteps);
+    RunLoader<Tiles, kSteps> runs(operand, half_);
+    runs.start(expert, output);
     if (boxed) fence_proxy_async_global();  // Other blocks wrote the rows with ordinary stores.
-    stages.count = uniform(stages.count);
-    shared_stages.count = uniform(shared_stages.count);
+    stages_.count = uniform(stages_.count);
+    shared_stages_.count = uniform(shared_stages_.count);
 
-    const bool staged =
-        Tiles::kStagesScales && params.stages_scales && uniform(item.rows) <= kMaxStagedRows;
 #pragma unroll 1
-    for (int byte = 0; doubled && left > 0; --left, stages.advance()) {
-      Stage& stage = shared.stages[stages.index()];
-      Mbarrier& full = shared.stage_full[stages.index()];
-      if (left == want_at && elect_one()) shared.item_wanted.arrive();
-      shared.stage_empty[stages.index()].wait(stages.emptied());
+    for (int byte = 0; left > 0; --left, stages_.advance()) {
+      const Stage stage = shared_.stage(params_, stages_.index());
+      RingSlot& slot = shared_.slots[stages_.index()];
+      Mbarrier& peer_empty = shared_.peer_empty[shared_stages_.index()];
+      constexpr int kHalfBytes = kSteps * kHalfOutputs * kWeightBytes;
+      std::uint8_t* weights = stage.bytes + half_ * kHalfBytes;
+      const int panels = kSteps == 2 && byte + kWeightBytes < row_bytes ? 2 * kPanels : kPanels;
+      if (left == want_at && elect_one()) shared_.item_wanted.arrive();
+      slot.acquire<Proxy::async>(stages_.filled());
+      const int step = static_cast<unsigned>(byte) / kWeightBytes;
+      runs.gather(stage, expert, output, step);
       if (elect_one()) {
-        full.arrive_expect_tx(Stage::kPanelSize);
-        tma_load(stage.bytes + half * Stage::kPanelSize, operand.doubled_map, byte, output, expert,
-                 full, policy);
-      }
-#pragma unroll
-      for (int panel = 0; panel < 2 * kPanels; ++panel) {
-        if (panel == kPanels && byte + kWeightBytes == row_bytes) break;
-        rows.template load_codes<kMaxDoubledRows>(stage, Stage::doubled_panel(panel), panel,
-                                                  row_policy);
-      }
-      if (staged) {
-        const ScaleRuns& runs = operand.scale_runs;
-        stage_scales(runs, stage, half, expert, output, byte / kPanelBytes * runs.stage_bytes);
-      }
-      full.arrive_after_cp_async();
-      byte += 2 * kWeightBytes;
-      rows.advance(2);
-      if (byte >= row_bytes) {
-        rows.advance(-byte / kWeightBytes);
-        byte = 0;
-        output += kTileOutputs;
-      }
-    }
-    if (doubled) continue;
-#pragma unroll 1
-    for (int byte = 0; left > 0; --left, stages.advance()) {
-      Stage& stage = shared.stages[stages.index()];
-      Mbarrier& full = shared.stage_full[stages.index()];
-      Mbarrier& peer_empty = shared.peer_empty[shared_stages.index()];
-      std::uint8_t* weights = stage.bytes + Stage::weights(kArithmetic, half * kHalfOutputs);
-      if (left == want_at && elect_one()) shared.item_wanted.arrive();
-      shared.stage_empty[stages.index()].wait(stages.emptied());
-      if (elect_one()) {
-        full.arrive_expect_tx(kHalfOutputs * kWeightBytes + (boxed ? kPanels * kHalfPanel : 0));
+        slot.commit_tma(kHalfBytes + boxes * panels * kBoxRows * kPanelBytes);
         if (!weights_shared) {
-          tma_load(weights, map, byte - lead_bytes, output, expert, full, policy);
+          tma_load(weights, map, byte - lead_bytes, output, expert, slot.landed(), policy);
         } else if (!multicasts) {
           arrive_at_peer(peer_empty);
         }
 #pragma unroll
-        for (int panel = 0; boxed && panel < kPanels; ++panel) {
-          tma_load(stage.bytes + Stage::panel(panel) + half * kHalfPanel,
-                   down ? params.h_map : params.x_map,
+        for (int i = 0; i < (kFourBit ? 2 : 1) * kSteps * kPanels; ++i) {
+          const int box = i / (kSteps * kPanels);
+          const int panel = i % (kSteps * kPanels);
+          if (box >= boxes || panel >= panels) continue;
+          const int row = (half_ + 2 * box) * kBoxRows;
+          tma_load(stage.bytes + panel_start(panel) + row * kPanelBytes,
+                   down ? params_.h_map : params_.x_map,
                    byte * (kPanels * kPanelBytes / kWeightBytes) + panel * kPanelBytes,
-                   first_row + half * kTileRows / 2, 0, full, row_policy);
+                   first_row + row, 0, slot.landed(), row_policy);
         }
       }
-#pragma unroll
-      for (int panel = 0; !boxed && panel < kPanels; ++panel)
-        rows.template load_codes<kTileRows>(stage, Stage::panel(panel), panel, row_policy);
-      if (kArithmetic.scales_rows()) rows.load_scales(shared.row_scales[stages.index()]);
-      full.arrive_after_cp_async();
+      runs.copy(stage, step);
+      if constexpr (kFourBit) {
+        if (!boxed)
+          rows.load_codes(stage.address() + panel_start(0), layout.rows * kPanelBytes, panels);
+      } else {
+        if (!boxed) rows.load_codes(stage.address() + Stage::kPanel, row_policy);
+        if (kScalesRows) rows.load_scales(shared_.row_scales[stages_.index()]);
+      }
+      slot.commit_cp_async();
       if (weights_shared) {
         if (multicasts) {
-          peer_empty.wait(shared_stages.filled());
+          peer_empty.wait_or_trap(shared_stages_.filled());
           if (elect_one())
-            tma_load_multicast(weights, map, byte - lead_bytes, output, expert, full, policy);
+            tma_load_multicast(weights, map, byte - lead_bytes, output, expert, slot.landed(),
+                               policy);
         }
-        shared_stages.advance();
+        shared_stages_.advance();
       }
-      byte += kWeightBytes;
-      rows.advance(1);
-      if (byte == row_bytes) {
+      byte += kSteps * kWeightBytes;
+      rows.advance(kSteps);
+      if (byte >= row_bytes) {
+        rows.advance(-byte / kWeightBytes);
         byte = 0;
-        rows.advance(-row_bytes / kWeightBytes);
         output += kTileOutputs;
+        runs.start(expert, output);
       }
     }
   }
-}
+
+  const GemmParams& params_;
+  Shared<Tiles>& shared_;
+  int half_;
+  Ring<kStages> stages_;
+  Ring<kStages> shared_stages_;  ///< Those whose weights the cluster shared.
+};
 
 }  // namespace octomoe::cuda::sm90

@@ -6,40 +6,10 @@
 #include <array>
 #include <cstdint>
 
-#include "cuda/sorted/params.h"
+#include "cuda/sm90/shape.h"
+#include "cuda/sm90/stage_layout.h"
 
 namespace octomoe::cuda::sm90 {
-
-using namespace sorted;
-
-inline constexpr int kMaxNarrowRows = 64;   ///< More rows make a wide tile.
-inline constexpr int kMaxDoubledRows = 32;  ///< A stage has room for two steps of so many.
-inline constexpr int kMaxStagedRows = 16;   ///< With so many, also for the weights' scales.
-inline constexpr int kWarpRows = 8;         ///< Those of one mma.sync.
-/// With a8, block scales must be constant over this many weight rows.
-inline constexpr int kScaleRows = 64;
-
-/// With a8, the most steps in one work item, all of whose weight scales sit in shared memory.
-inline constexpr int kMaxItemSteps = 256;
-
-/// Short tiles share an item until it has this many steps, so that scheduling the next one hides
-/// behind it. With channel scales or biases, an item has room for only so many tiles.
-inline constexpr int kMinItemSteps = 8;
-inline constexpr int kMaxTermTiles = 3;
-
-inline constexpr int kMaxCombineSlots = 512;  ///< In one item.
-inline constexpr int kStagePieces = 64;       ///< See combine_item.cuh.
-inline constexpr int kPieceBytes = kTileOutputs * sizeof(std::uint16_t);
-
-inline bool has_channel_scales(const core::Matrix& matrix) {
-  return matrix.scales.block_cols == core::kWholeAxis &&
-         !matrix.scales.constant_over_rows(kScaleRows);
-}
-
-/// Whether it may have, in any arithmetic.
-inline bool has_output_terms(const core::Matrix& matrix) {
-  return has_channel_scales(matrix) || matrix.bias;
-}
 
 /// How a combine item is cut into stages: see combine_item.cuh.
 struct Units {
@@ -49,28 +19,14 @@ struct Units {
   int steps;  ///< Of every item, so that both blocks of a cluster stay at the same stage.
 };
 
-/// A matrix's scales, if each row's are consecutive: see staged_scales.cuh. All counts are bytes.
-struct ScaleRuns {
-  const std::uint8_t* data;  ///< The start of the word that holds the first.
-  unsigned first;
-  unsigned end;
-  unsigned expert_stride;
-  unsigned row_stride;
-  unsigned size;  ///< Of one scale.
-  unsigned row_bytes;
-  unsigned stage_bytes;  ///< From one stage's first scale to the next's: whole words, or none.
-
-  [[nodiscard]] OCTOMOE_INLINE unsigned offset(unsigned expert, unsigned row) const {
-    return first + expert * expert_stride + row * row_stride;
-  }
-};
-
 /// A weight matrix, as the GEMM kernel reads it.
 struct Operand {
   CUtensorMap map;          ///< [experts, rows, cols].
   CUtensorMap doubled_map;  ///< The same, for two steps at once.
   core::Matrix matrix;
-  ScaleRuns scale_runs;  ///< With GemmParams::stages_scales.
+  MatrixRuns runs;                      ///< Only for four-bit weights.
+  std::array<RunCopy, 2> scale_copies;  ///< For a stage of one step, and of two.
+  std::array<RunCopy, 2> zero_copies;
   core::Divisor steps;
   /// The rows and columns of zeros that come before the matrix, so that tiles and steps start where
   /// a shard's scale blocks do. Params::layer counts them in its sizes.
@@ -81,18 +37,23 @@ struct Operand {
   bool evicts_early;    ///< Whether L2 may drop a line as soon as it has been read.
 };
 
+/// What one launch does.
+enum class Phases : std::uint8_t { all, gate_up, after_gate_up };
+
 struct GemmParams : Params {
   Schedule schedule;
   Units units;
   std::array<Operand, 3> operands;  ///< Gate, up and down.
-  /// Rows in sorted order. A box is one panel of half a tile.
+  /// Rows in sorted order. A box is box_rows() of one panel.
   CUtensorMap x_map;
   CUtensorMap h_map;
-  bool stages_scales;  ///< For tiles of few rows.
+  RingLayout ring;
+  int least_height;  ///< Of the tile of an item whose stages have one step.
+  Phases phases;
 };
 
-void gemm_scaled(const Queue& queue, const GemmParams& params);
-void gemm_bf16(const Queue& queue, const GemmParams& params);
-void gemm_four_bit(const Queue& queue, const GemmParams& params);
+/// Launches the kernel for weights of format F, and any arithmetic. Each is in instances/.
+template <class F>
+void gemm(const Queue& queue, const GemmParams& params);
 
 }  // namespace octomoe::cuda::sm90

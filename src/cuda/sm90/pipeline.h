@@ -10,13 +10,6 @@
 
 namespace octomoe::cuda::sm90 {
 
-/// Why this pipeline cannot take the layer, or null if it can.
-const char* obstacle(const core::Layer& given, Precision precision);
-
-int max_chunk_tokens(const core::Layer& given, Precision precision, int top_k);
-
-std::size_t workspace_bytes(const core::Layer& layer, Precision precision, int tokens, int top_k);
-
 void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
          const core::Choice& choice, std::byte* workspace);
 

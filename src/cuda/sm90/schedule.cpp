@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuda/sm90/params.h"
+#include "cuda/sm90/shape.h"
 
 namespace octomoe::cuda::sm90 {
 namespace {
@@ -25,20 +25,23 @@ int gate_up_items(const core::Layer& layer) {
 
 int down_tiles(const core::Layer& layer) { return core::ceil_div(layer.hidden(), kTileOutputs); }
 
-/// The partial results of one output tile, in all the rows.
-std::int64_t tile_bytes(const core::Layer& layer, std::int64_t slots) {
-  return std::max<std::int64_t>(slots * layer.experts() / layer.subset.total, 1) * kPieceBytes;
+/// The partial results of one output tile, in all the rows. With less L2 than an H100's, as in a
+/// part of one, they count for as much more.
+std::int64_t tile_bytes(const core::Layer& layer, const Gpu& gpu, std::int64_t slots) {
+  constexpr std::int64_t kWholeL2Bytes = 50 << 20;
+  return std::max<std::int64_t>(slots * layer.experts() / layer.subset.total, 1) * kPieceBytes *
+         kWholeL2Bytes / std::min(gpu.l2_bytes, kWholeL2Bytes);
 }
 
 /// Whether the partial results leave L2, and cost about as much as the products that make them.
-bool partials_matter(const core::Layer& layer, std::int64_t slots, int most_steps) {
+bool partials_matter(const core::Layer& layer, const Gpu& gpu, std::int64_t slots, int most_steps) {
   return steps(layer.intermediate()) <= most_steps &&
-         tile_bytes(layer, slots) * down_tiles(layer) > kResidentBytes;
+         tile_bytes(layer, gpu, slots) * down_tiles(layer) > kResidentBytes;
 }
 
 }  // namespace
 
-Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tuning) {
+Choices choose(const core::Layer& layer, const Gpu& gpu, std::int64_t slots, const Tuning& tuning) {
   const std::int64_t expert_rows = slots / layer.subset.total;
   // Once many experts have more than one row tile, the limit is no longer memory but the link
   // between L2's two halves, which weights cross twice as often if two blocks each load them.
@@ -51,26 +54,30 @@ Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tunin
   const bool copy_pays = fills_tiles && gate_up_items(layer) >= 8;
   // A combine item spends as long on a skipped slot as on any. With more rows, bands of one tile
   // lose more by parting the blocks that shared weights than they save.
-  const bool bands_pay = partials_matter(layer, slots, kMinItemSteps) &&
-                         tile_bytes(layer, slots) <= kMaxBandBytes &&
+  // With four-bit weights, the math warps have no time to spare for it.
+  const bool bands_pay = !four_bits && partials_matter(layer, gpu, slots, kMinItemSteps) &&
+                         tile_bytes(layer, gpu, slots) <= kMaxBandBytes &&
                          layer.experts() == layer.subset.total && expert_rows <= kTileRows * 3 / 2;
   return {.pair_blocks = tuning.pair_blocks.value_or(pairs_pay) && layer.max_sms != 1,
           .sort_x = tuning.sort_x.value_or(copy_pays),
-          .keep_in_l2 = tuning.keep_in_l2.value_or(tile_bytes(layer, slots) * down_tiles(layer) <=
-                                                   kKeptBytes),
+          .keep_in_l2 = tuning.keep_in_l2.value_or(
+              tile_bytes(layer, gpu, slots) * down_tiles(layer) <= kKeptBytes),
           .combine_early = tuning.combine_early.value_or(bands_pay)};
 }
 
-Schedule make_schedule(const core::Layer& layer, int slots, int terms, const Choices& choices) {
+Schedule make_schedule(const core::Layer& layer, const Gpu& gpu, int slots, int terms,
+                       const Choices& choices) {
   const int tiles = down_tiles(layer);
   const auto span_for = [&](int item_steps) {
     return std::min({core::ceil_div(item_steps, steps(layer.intermediate())), tiles,
-                     has_output_terms(layer.down) ? kMaxTermTiles : tiles});
+                     has_output_terms(layer.down)
+                         ? max_term_tiles(core::facts_of(layer.down.format).bits == 4)
+                         : tiles});
   };
   // At most a quarter, because the last band's combine hides behind nothing.
   const auto tiles_within = [&](std::int64_t bytes) {
     return static_cast<int>(
-        std::clamp<std::int64_t>(bytes / tile_bytes(layer, slots), 1, std::max(tiles / 4, 1)));
+        std::clamp<std::int64_t>(bytes / tile_bytes(layer, gpu, slots), 1, std::max(tiles / 4, 1)));
   };
   int span = span_for(kMinItemSteps);
   int band_items = tiles;
@@ -85,15 +92,16 @@ Schedule make_schedule(const core::Layer& layer, int slots, int terms, const Cho
 
   const int cluster_blocks = choices.pair_blocks ? 2 : 1;
   const int combine_rows = std::max(kCombineSteps * kStagePieces / (band_items * span * terms), 1);
-  return {.cluster_blocks = cluster_blocks,
-          .gate_up_items = gate_up_items(layer),
-          .down_items = items,
-          .down_span = span,
-          .bands = core::ceil_div(items, band_items),
-          .band_items = band_items,
-          .combine_rows = combine_rows,
-          .combine_tickets = core::ceil_div(slots / terms, combine_rows * cluster_blocks),
-          .mixes_phases = band_items == items && partials_matter(layer, slots, kMinItemSteps / 2)};
+  return {
+      .cluster_blocks = cluster_blocks,
+      .gate_up_items = gate_up_items(layer),
+      .down_items = items,
+      .down_span = span,
+      .bands = core::ceil_div(items, band_items),
+      .band_items = band_items,
+      .combine_rows = combine_rows,
+      .combine_tickets = core::ceil_div(slots / terms, combine_rows * cluster_blocks),
+      .mixes_phases = band_items == items && partials_matter(layer, gpu, slots, kMinItemSteps / 2)};
 }
 
 static_assert(kCombineSteps * kStagePieces <= kMaxCombineSlots);

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/layer.h"
+#include "cuda/gpu.h"
 #include "cuda/sorted/order.h"
 #include "octomoe/tuning.h"
 
@@ -17,10 +18,10 @@ struct Choices {
   bool combine_early;
 };
 
-Choices choose(const core::Layer& layer, std::int64_t slots, const Tuning& tuning);
+Choices choose(const core::Layer& layer, const Gpu& gpu, std::int64_t slots, const Tuning& tuning);
 
 /// `terms` is the slots in each row of the output.
-sorted::Schedule make_schedule(const core::Layer& layer, int slots, int terms,
+sorted::Schedule make_schedule(const core::Layer& layer, const Gpu& gpu, int slots, int terms,
                                const Choices& choices);
 
 }  // namespace octomoe::cuda::sm90

@@ -2,11 +2,13 @@
 //
 // Items are claimed from one atomic counter, in the order of order.h. So a block only ever waits
 // for work that a running block has claimed, and the kernel needs no promise that its blocks are
-// resident together.
+// resident together. Only a caller who lets something else write the workspace can make such a wait
+// endless, and the launch then fails.
 #pragma once
 
 #include <cuda/atomic>
 
+#include "cuda/formats/codec.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/sm90/combine_item.cuh"
 #include "cuda/sm90/shared.cuh"
@@ -38,13 +40,14 @@ __device__ __forceinline__ Location locate(const GemmParams& params, int tiles, 
     const int first = 2 * turn.index;
     const int tile = min(first + cluster_rank(), tiles - 1);  // An odd last one is done twice.
     const TileOwner owner = params.buffers.tiles[tile];
-    const bool shared = first >= owner.first_tile && first + 1 < owner.first_tile + owner.tiles();
+    const bool shared =
+        first >= owner.first_tile && first + 1 < owner.first_tile + params.tiles_of(owner);
     return {owner, {tile - owner.first_tile, 0, shared, false}};
   }
   const int tile_tickets = tickets_per_tile(columns, schedule.cluster_blocks);
   const TileOwner owner = params.buffers.tiles[turn.index / tile_tickets];
-  return {owner, place(turn.index - owner.first_tile * tile_tickets, owner.tiles(), columns,
-                       schedule.cluster_blocks, cluster_rank())};
+  return {owner, place(turn.index - owner.first_tile * tile_tickets, params.tiles_of(owner),
+                       columns, schedule.cluster_blocks, cluster_rank())};
 }
 
 /// Returns false if the ticket is void.
@@ -58,9 +61,9 @@ __device__ __forceinline__ bool place_product(const GemmParams& params, int tile
 
   int* gate_up_done = params.buffers.gate_up_done + owner.first_tile + at.tile;
   item.expert = owner.expert;
-  item.first_row = owner.first_row + at.tile * kTileRows;
-  item.rows = min(kTileRows, owner.rows - at.tile * kTileRows);
-  item.weights_read_once = owner.tiles() <= schedule.cluster_blocks;
+  item.first_row = owner.first_row + at.tile * params.tile_rows;
+  item.rows = min(params.tile_rows, owner.rows - at.tile * params.tile_rows);
+  item.weights_read_once = params.tiles_of(owner) <= schedule.cluster_blocks;
   item.weights_shared = at.shared;
   if (down) {
     const int all_tiles = core::ceil_div(layer.hidden(), kTileOutputs);
@@ -70,7 +73,7 @@ __device__ __forceinline__ bool place_product(const GemmParams& params, int tile
     item.output_tiles = min(schedule.down_span, all_tiles - first_tile);
     item.steps = params.operands[2].steps;
     item.has_output_terms = params.operands[2].output_terms;
-    const bool was_lone = at.tile == owner.tiles() - 1 && at.tile % 2 == 0;
+    const bool was_lone = at.tile == params.tiles_of(owner) - 1 && at.tile % 2 == 0;
     item.awaited_items =
         schedule.gate_up_items +
         (was_lone && schedule.cluster_blocks == 2 ? schedule.gate_up_items % 2 : 0);
@@ -92,7 +95,14 @@ __device__ __forceinline__ bool place_product(const GemmParams& params, int tile
 /// Fills in the item's header, and returns false if the ticket is void.
 __device__ __forceinline__ bool place_item(const GemmParams& params, int tiles, int ticket,
                                            Item& item) {
-  const Turn turn = turn_of(params.schedule, tiles, ticket);
+  const Schedule& schedule = params.schedule;
+  const int gate_up_tickets =
+      tiles * tickets_per_tile(schedule.gate_up_items, schedule.cluster_blocks);
+  const Turn turn =
+      params.phases == Phases::gate_up && ticket >= gate_up_tickets
+          ? Turn{Phase::stop, 0, 0}
+          : turn_of(schedule, tiles,
+                    ticket + (params.phases == Phases::after_gate_up ? gate_up_tickets : 0));
   item.phase = turn.phase;
   if (turn.phase == Phase::combine) place_combine(params, tiles, turn, item);
   return turn.phase == Phase::stop || turn.phase == Phase::combine ||
@@ -100,23 +110,27 @@ __device__ __forceinline__ bool place_item(const GemmParams& params, int tiles, 
 }
 
 /// A cluster's first block claims each ticket, and passes it on. One thread calls this.
-__device__ __forceinline__ void claim_item(const GemmParams& params, Shared& shared,
+__device__ __forceinline__ void claim_item(const GemmParams& params, auto& shared,
                                            Ring<kTickets> ring, int tiles, Item& item) {
   Counters& counters = *params.buffers.counters;
+  int& next =
+      params.phases == Phases::after_gate_up ? counters.next_down_ticket : counters.next_ticket;
   const bool leads = cluster_rank() == 0;
   Mbarrier& sent = shared.ticket_sent[ring.index()];
   if (!leads) {
     sent.arrive_expect_tx(sizeof(int));
-    sent.wait(ring.filled());
+    sent.wait_or_trap(ring.filled());
   }
   int ticket = 0;
-  do {
-    ticket = leads ? atomicAdd(&counters.next_ticket, 1) : shared.tickets[ring.index()];
-  } while (!place_item(params, tiles, ticket, item));
+  while (true) {
+    ticket = leads ? atomicAdd(&next, 1) : shared.tickets[ring.index()];
+    if (place_item(params, tiles, ticket, item)) break;
+    if (!leads) __trap();  // It was not void for the other block: see Mbarrier::wait_or_trap.
+  }
   if (!leads) {
     arrive_at_peer(shared.ticket_read[ring.index()]);
   } else if (params.schedule.cluster_blocks == 2) {
-    shared.ticket_read[ring.index()].wait(ring.emptied());
+    shared.ticket_read[ring.index()].wait_or_trap(ring.emptied());
     send_to_peer(shared.tickets[ring.index()], ticket, sent);
   }
 }
@@ -148,14 +162,14 @@ __device__ __forceinline__ void load_weight_scales(const GemmParams& params, Ite
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (first + 8 * i >= total) continue;
-      item.weight_scales[first + 8 * i][run] =
+      item.weight_scales(first + 8 * i)[run] =
           operand.channel_scales ? 1.0F : core::scale_from_bits(bits[i], scales.dtype);
     }
   }
 }
 
-/// With a16, scales are read in small pieces shortly before their use. This brings them into L2,
-/// unless they are scattered or the weights would push them out again.
+/// Scales for expanded weights are read in small pieces shortly before their use. This brings them
+/// into L2, unless they are scattered or the weights would push them out again.
 __device__ __forceinline__ void prefetch_weight_scales(const GemmParams& params, const Item& item) {
   if (!half_operand(params, item.phase, 0).evicts_early) return;
   const bool gated = is_gated(params, item.phase);
@@ -216,7 +230,7 @@ __device__ __forceinline__ void load_output_terms(const GemmParams& params, Item
   }
 }
 
-template <bool kA8>
+template <class Tiles>
 __device__ __forceinline__ void describe_item(const GemmParams& params, Item& item) {
   constexpr int kLaneRows = kTileRows / kWarp;
   const auto sorted_row = [&](int i) {
@@ -227,10 +241,20 @@ __device__ __forceinline__ void describe_item(const GemmParams& params, Item& it
   for (int i = 0; i < kLaneRows; ++i) {
     if (item.phase == Phase::gate_up) rows[i] = params.buffers.rows[sorted_row(i)];
   }
-  if (kA8) {
+  if constexpr (Tiles::kArithmetic.scales_blocks()) {
     load_weight_scales(params, item);
   } else {
     prefetch_weight_scales(params, item);
+  }
+  if (HasGlobalScale<typename Tiles::Codes> && lane_index() < 2) {
+    item.global_scales[lane_index()] =
+        half_operand(params, item.phase, lane_index()).matrix.global_scale_at(item.expert);
+  }
+  if (Tiles::kArithmetic.expands() && params.rounds) {
+#pragma unroll
+    for (int half = 0; half < 2 && item.phase == Phase::gate_up; ++half) {
+      reinterpret_cast<uint4*>(item.maxima(half))[lane_index()] = {};
+    }
   }
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) {
@@ -238,16 +262,24 @@ __device__ __forceinline__ void describe_item(const GemmParams& params, Item& it
         has_sorted_rows(params, item.phase) ? sorted_row(i) : rows[i].token;
     item.routing_weight[i * kWarp + lane_index()] = rows[i].weight;
   }
+  if constexpr (Tiles::kArithmetic.scales_whole_rows()) {
+    const float* scales = (item.phase == Phase::down ? params.buffers.h : params.buffers.x).scales;
+    float own[kLaneRows];
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) own[i] = scales[item.source_row[i * kWarp + lane_index()]];
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) item.row_scales()[i * kWarp + lane_index()] = own[i];
+  }
   if (item.has_output_terms) load_output_terms(params, item);
 }
 
 /// One warp runs this.
-template <bool kA8>
-__device__ __forceinline__ void schedule_items(const GemmParams& params, Shared& shared) {
+template <class Tiles>
+__device__ __forceinline__ void schedule_items(const GemmParams& params, auto& shared) {
   const int tiles = params.buffers.counters->tiles;
   const int* finished_band = nullptr;  // Once any band has finished, so has all of gate/up.
   for (Ring<kItems> ring;; ring.advance()) {
-    Item& item = shared.items[ring.index()];
+    Item& item = shared.items[ring.index()].item;
     shared.item_free[ring.index()].wait(ring.emptied());
     // Claiming no earlier than needed leaves the last items to whichever blocks are free.
     shared.item_wanted.wait((ring.count + 1) % 2);
@@ -257,14 +289,14 @@ __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared&
     if (phase == Phase::combine) {
       describe_combine(params, item);
     } else if (phase != Phase::stop) {
-      describe_item<kA8>(params, item);
+      describe_item<Tiles>(params, item);
     }
     const bool waits = phase == Phase::combine ? item.awaited != finished_band
                                                : phase == Phase::down && !finished_band;
     if (waits && lane_index() == 0) {
       const DeviceCounter done(*item.awaited);
-      while (done.load(::cuda::memory_order_acquire) != item.awaited_items) {
-      }
+      const int awaited = item.awaited_items;
+      poll_or_trap([&] { return done.load(::cuda::memory_order_acquire) >= awaited; });
     }
     if (phase == Phase::combine) finished_band = item.awaited;
     shared.item_ready[ring.index()].arrive();
@@ -273,11 +305,11 @@ __device__ __forceinline__ void schedule_items(const GemmParams& params, Shared&
 }
 
 /// One thread runs this, so that the math warps never stall on a device-wide release.
-__device__ __forceinline__ void publish_items(const GemmParams& params, Shared& shared) {
+__device__ __forceinline__ void publish_items(const GemmParams& params, auto& shared) {
   for (Ring<kItems> ring;; ring.advance()) {
     shared.item_done[ring.index()].wait(ring.filled());
-    if (shared.items[ring.index()].phase == Phase::stop) return;
-    int* published = shared.items[ring.index()].published;
+    if (shared.items[ring.index()].item.phase == Phase::stop) return;
+    int* published = shared.items[ring.index()].item.published;
     shared.item_free[ring.index()].arrive();
     if (published) DeviceCounter(*published).fetch_add(1, ::cuda::memory_order_release);
   }

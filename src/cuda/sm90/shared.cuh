@@ -2,17 +2,16 @@
 #pragma once
 
 #include <cstdint>
-#include <iterator>
+#include <type_traits>
 
 #include "core/activation.h"
-#include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/ring.cuh"
 #include "cuda/sm90/params.h"
 
 namespace octomoe::cuda::sm90 {
 
-inline constexpr int kStages = 4;
 inline constexpr int kItems = 3;  ///< One being multiplied, one loaded and one scheduled.
 
 /// How far a cluster's first block may claim ahead of its second.
@@ -34,18 +33,20 @@ struct alignas(8) Term {
   float weight;
 };
 
-/// A tile's output terms take the room of this many steps' weight scales.
-inline constexpr int kTermSteps = 2 * kScaleRows;
-static_assert((kMaxTermTiles - 1) * kTermSteps <= kMaxItemSteps);
+inline constexpr int kTermBytes = kTileOutputs * sizeof(float2);
+
+/// The size of the tables that follow an item. Only an item of few steps has several tiles.
+OCTOMOE_INLINE constexpr int table_bytes(bool four_bit) {
+  return four_bit ? 2 * kTermBytes + kTileRows * sizeof(float)
+                  : kTermBytes + (kMaxItemSteps + 2 * kMinItemSteps) * sizeof(float4);
+}
+static_assert(max_term_tiles(true) * kTermBytes <= table_bytes(true) &&
+              kMaxCombineSlots * sizeof(Term) <= table_bytes(true));
+static_assert(max_term_tiles(false) * kTermBytes + 2 * kMinItemSteps * sizeof(float4) <=
+              table_bytes(false));
 
 /// One row tile times one or more tiles of weights, or some rows of the output to combine.
 struct alignas(16) Item {
-  union {
-    /// With a8, for each step of each output tile, the scale of each kScaleRows weight rows. The
-    /// output terms fill it from its other end, since only an item of few steps has several tiles.
-    float weight_scales[kMaxItemSteps + kTermSteps + 2 * kMinItemSteps][kTileOutputs / kScaleRows];
-    Term terms[kMaxCombineSlots];
-  };
   int source_row[kTileRows];        ///< Of x or h.
   float routing_weight[kTileRows];  ///< For gate/up.
   Phase phase;
@@ -63,55 +64,88 @@ struct alignas(16) Item {
   bool weights_read_once;
   core::ExpertActivation activation;
 
+  float global_scales[2];  ///< Of each half, for a format that has them.
+
+  /// For combine, each of its slots.
+  __device__ Term* terms() const { return table<Term>(0); }
   /// A scale and a bias for each output of a tile; set only with `has_output_terms`.
-  __device__ const float2* output_terms(int tile) const {
-    return reinterpret_cast<const float2*>(std::end(weight_scales) - (tile + 1) * kTermSteps);
+  __device__ float2* output_terms(int tile) const { return table<float2>(tile * kTermBytes); }
+  /// With 8-bit weights and activations: the scale of each kScaleRows weight rows, for each step of
+  /// each output tile.
+  __device__ float* weight_scales(int step) const {
+    return table<float>(table_bytes(false) - (step + 1) * sizeof(float4));
   }
-  __device__ float2* output_terms(int tile) {
-    return reinterpret_cast<float2*>(std::end(weight_scales) - (tile + 1) * kTermSteps);
+  /// For gate/up with Params::rounds: the bits of each row's largest activation in each half.
+  /// They start as zeros.
+  __device__ unsigned* maxima(int half) const {
+    return table<unsigned>(kTermBytes) + half * kTileRows;
   }
-};
 
-/// One step of both operands. Rows of 128 bytes have the 128-byte swizzle.
-struct alignas(1024) Stage {
-  static constexpr int kPanelSize = kTileRows * kPanelBytes;
+  /// With one scale for a whole row of activations: those.
+  __device__ float* row_scales() const { return table<float>(2 * kTermBytes); }
 
-  std::uint8_t bytes[3 * kPanelSize];
-
-  /// Where weight row `row` of the tile starts.
-  __device__ static constexpr int weights(Arithmetic arithmetic, int row) {
-    return row * arithmetic.weight_bytes();
-  }
-  /// Where a panel of activations starts. With two, the weights take only a third of the stage.
-  __device__ static constexpr int panel(int index) { return (2 - index) * kPanelSize; }
-  /// The same with two steps, whose weights take two thirds.
-  __device__ static constexpr int doubled_panel(int index) {
-    return 2 * kPanelSize + index * kMaxDoubledRows * kPanelBytes;
+ private:
+  template <class T>
+  __device__ T* table(int offset) const {
+    return reinterpret_cast<T*>(reinterpret_cast<std::uint8_t*>(const_cast<Item*>(this) + 1) +
+                                offset);
   }
 };
 
+/// One or two steps of both operands. Rows of 128 bytes have the 128-byte swizzle.
+struct Stage {
+  /// Where the activations start, unless the weights have four bits.
+  static constexpr int kPanel = kTileOutputs * kPanelBytes;
+
+  std::uint8_t* bytes;
+
+  __device__ __forceinline__ std::uint32_t address() const { return shared_address(bytes); }
+
+  /// Where a panel of activations starts if they have.
+  __device__ __forceinline__ static int panel(const StageLayout& layout, int steps, int index) {
+    return steps * kPanel / 2 + index * layout.rows * kPanelBytes;
+  }
+};
+
+/// The padding spreads a fragment's columns over the banks.
+using Transposed = float[kTransposeRows][kHalfOutputs + 4];
+
+template <class Tiles>
 struct Shared {
-  Stage stages[kStages];
-  float row_scales[kStages][kTileRows];
-  /// The padding spreads a fragment's columns over the banks.
-  float transposed[kTransposeRows][kHalfOutputs + 4];
-  Item items[kItems];
+  static constexpr bool kFourBit = Tiles::kArithmetic.four_bit();
+
+  struct ItemWithTables {
+    Item item;
+    std::uint8_t tables[table_bytes(kFourBit)];
+  };
+
+  alignas(1024) std::uint8_t ring[ring_bytes(Tiles::kArithmetic)];
+  float row_scales[kStages][kFourBit ? 4 : kTileRows];
+  ItemWithTables items[kItems];
+  std::conditional_t<kFourBit, float, Transposed> transposed;
   int tickets[kTickets];  ///< From the cluster's first block.
 
-  Mbarrier stage_full[kStages];   ///< The stage and its row scales have landed.
-  Mbarrier stage_empty[kStages];  ///< Every math warp has read them.
-  Mbarrier item_ready[kItems];    ///< The item is described, and its input rows exist.
-  Mbarrier item_done[kItems];     ///< Every math warp has stored its results.
-  Mbarrier item_free[kItems];     ///< Nobody reads the item any more.
-  Mbarrier item_wanted;           ///< Both loaders are near the end of their item.
+  RingSlot slots[kStages];      ///< For each stage and its row scales.
+  Mbarrier item_ready[kItems];  ///< The item is described, and its input rows exist.
+  Mbarrier item_done[kItems];   ///< Every math warp has stored its results.
+  Mbarrier item_free[kItems];   ///< Nobody reads the item any more.
+  Mbarrier item_wanted;         ///< Both loaders are near the end of their item.
   Mbarrier ticket_sent[kTickets];
   Mbarrier ticket_read[kTickets];
   Mbarrier peer_empty[kStages];  ///< The other block is ready for a stage of shared weights.
 
+  static constexpr int kStageBytes = ring_bytes(Tiles::kArithmetic) / kStages;
+
+  __device__ __forceinline__ static Ring<kStages> first_stage(const GemmParams& params) {
+    return {0, kFourBit ? static_cast<unsigned>(params.ring.stages) : kStages};
+  }
+  __device__ __forceinline__ Stage stage(const GemmParams& params, unsigned index) {
+    return {ring + index * (kFourBit ? params.ring.stage_bytes : kStageBytes)};
+  }
+
   __device__ void init_barriers() {
     for (int i = 0; i < kStages; ++i) {
-      stage_full[i].init(kLoaderThreads + 2);
-      stage_empty[i].init(kMathWarps * kWarp);
+      slots[i].init(kLoaderThreads + 2, kMathWarps * kWarp);
       peer_empty[i].init(1);
     }
     for (int i = 0; i < kItems; ++i) {
@@ -129,8 +163,6 @@ struct Shared {
   }
 };
 
-static_assert(sizeof(Shared) <= 227 << 10);
-
 /// What a math warp's tile is made from.
 struct Start {
   const GemmParams& params;
@@ -140,21 +172,14 @@ struct Start {
   int warp;  ///< Among the math warps.
 };
 
-/// What a tile adds to its sums. It calls release() as soon as it has finished with the stage.
+/// What a tile adds to its sums. It releases the slot as soon as it has finished with the stage.
 struct Step {
-  const Stage& stage;
+  Stage stage;
   const float* row_scales;     ///< With a8 or FP16.
-  const float* weight_scales;  ///< With a8.
-  Mbarrier& empty;
+  const float* weight_scales;  ///< With 8-bit weights and activations.
+  RingSlot& slot;
+  int index;        ///< Of the stage's first step.
   bool has_second;  ///< Whether a stage with room for two steps has both.
-
-  __device__ __forceinline__ void release() const { empty.arrive_as_warp(); }
-
-  /// An arrival does not wait for earlier reads, and TMA overtakes them when it only fills in
-  /// zeros. This waits for a value made from them, which is 3% faster than a proxy fence.
-  __device__ __forceinline__ void release_after(unsigned value) const {
-    (&empty)[value & opaque_zero()].arrive_as_warp();
-  }
 };
 
 __device__ __forceinline__ const Operand& half_operand(const GemmParams& params, Phase phase,
@@ -173,16 +198,8 @@ __device__ __forceinline__ bool is_gated(const Params& params, Phase phase) {
   return phase == Phase::gate_up && params.layer.activation.gated;
 }
 
-/// The steps in each stage, for the form of tile that has that many rows.
-OCTOMOE_INLINE constexpr int stage_steps(Arithmetic arithmetic, int tile_rows) {
-  return arithmetic.doubles_steps() && tile_rows <= kMaxDoubledRows ? 2 : 1;
-}
-
-/// Whether an item of that many rows has two steps in each stage, if its arithmetic allows. The
-/// blocks of a cluster must stay at the same stage.
-__device__ __forceinline__ bool may_double_steps(const GemmParams& params, int rows) {
-  return rows <= kMaxDoubledRows && params.schedule.cluster_blocks == 1 &&
-         !params.layer.batch_invariant;
+__device__ __forceinline__ void sync_math_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kMathWarps * kWarp) : "memory");
 }
 
 /// Whether a phase's input is stored by sorted row, not by token.

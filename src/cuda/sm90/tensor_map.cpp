@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "core/checks/argument.h"
+#include "cuda/runtime.h"
 
 namespace octomoe::cuda::sm90 {
 namespace {
@@ -13,13 +14,8 @@ namespace {
 CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> sizes,
                        std::array<std::int64_t, 2> strides_bytes, cuuint32_t box_bytes,
                        cuuint32_t box_rows, CUtensorMapL2promotion promotion) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "looking up cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(
+      driver_function("cuTensorMapEncodeTiled"));
   const auto unsigned_sizes = std::bit_cast<std::array<cuuint64_t, 3>>(sizes);
   const auto strides = std::bit_cast<std::array<cuuint64_t, 2>>(strides_bytes);
   const std::array<cuuint32_t, 3> box = {box_bytes, box_rows, 1};
@@ -48,9 +44,9 @@ CUtensorMap weight_map(const core::Matrix& matrix, int box_bytes, int experts, b
       stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
-CUtensorMap row_map(const Activations& rows, int count) {
+CUtensorMap row_map(const Activations& rows, int count, int box_rows) {
   return tensor_map(rows.codes, {rows.stride, count, 1}, {rows.stride, rows.stride * count},
-                    kPanelBytes, kTileRows / 2, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+                    kPanelBytes, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace octomoe::cuda::sm90

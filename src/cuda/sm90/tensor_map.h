@@ -10,6 +10,6 @@ namespace octomoe::cuda::sm90 {
 CUtensorMap weight_map(const core::Matrix& matrix, int box_bytes, int experts, bool stream);
 
 /// A box is one panel of half a tile's rows.
-CUtensorMap row_map(const Activations& rows, int count);
+CUtensorMap row_map(const Activations& rows, int count, int box_rows);
 
 }  // namespace octomoe::cuda::sm90

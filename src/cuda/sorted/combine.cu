@@ -4,6 +4,7 @@
 // Memory traffic is the limit, so partials that are still in L2 are dropped there once read.
 #include "cuda/ptx/cache.cuh"
 #include "cuda/ptx/pdl.cuh"
+#include "cuda/runtime.h"
 #include "cuda/sorted/combine.cuh"
 
 namespace octomoe::cuda::sorted {
@@ -99,9 +100,9 @@ __global__ void __launch_bounds__(kThreads, 6)
 void combine(const Queue& queue, const Params& params, int first_output) {
   const int row_pieces = core::ceil_div(params.layer.hidden() - first_output, kPieceCols);
   const int blocks = core::ceil_div(params.batch.out_rows() * row_pieces, kThreads / kWarp);
-  const bool fp16 = params.arithmetic.format == Format::fp16;
-  queue.launch(fp16 ? combine_kernel<Format::fp16> : combine_kernel<Format::bf16>,
-               {blocks, kThreads}, CombineParams{params, first_output, row_pieces});
+  const bool fp16 = params.arithmetic.activations == Format::fp16;
+  queue.launch_with_pdl(fp16 ? combine_kernel<Format::fp16> : combine_kernel<Format::bf16>,
+                        {blocks, kThreads}, CombineParams{params, first_output, row_pieces});
 }
 
 }  // namespace octomoe::cuda::sorted

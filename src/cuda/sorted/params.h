@@ -11,9 +11,12 @@
 #include "core/batch.h"
 #include "core/layer.h"
 #include "core/sorting.h"
-#include "cuda/runtime.h"
 #include "cuda/sorted/arithmetic.h"
 #include "cuda/sorted/order.h"
+
+namespace octomoe::cuda {
+class Queue;
+}
 
 namespace octomoe::cuda::sorted {
 
@@ -41,18 +44,17 @@ struct alignas(16) TileOwner {
   int first_row;
   int rows;
   int first_tile;
-
-  [[nodiscard]] OCTOMOE_INLINE int tiles() const { return core::ceil_div(rows, kTileRows); }
 };
 
 struct Counters {
   int tiles;
   int next_ticket;
+  int next_down_ticket;                   ///< If down has a launch of its own.
   alignas(128) int down_done[kMaxBands];  ///< The items of each band that have been published.
 };
 
-/// Rows padded with zeros to whole steps: 8-bit or FP16 codes with an FP32 scale for each row and
-/// step, or BF16 in the arithmetic's order.
+/// Rows in the arithmetic's order, padded with zeros to whole steps: 8-bit or FP16 codes with an
+/// FP32 scale for each row and step, or BF16.
 struct Activations {
   std::uint8_t* codes;
   std::int64_t stride;  ///< In bytes.
@@ -84,9 +86,20 @@ struct Params {
   core::Batch batch;
   Buffers buffers;
   Arithmetic arithmetic;
+  core::Divisor tile_rows;  ///< At most kTileRows.
+  /// Whether BF16 activations are rounded as for FP8, for a8 with scales that FP8 products cannot
+  /// take.
+  bool rounds;
+
+  [[nodiscard]] OCTOMOE_INLINE int tiles_of(const TileOwner& owner) const {
+    return tile_rows.quotient(owner.rows + tile_rows - 1);
+  }
 };
 
 void prepare(const Queue& queue, const Params& params, bool converts_x);
+/// For Arithmetic::scales_whole_rows: x after prepare, and h in its place.
+void quantize_x(const Queue& queue, const Params& params);
+void quantize_h(const Queue& queue, const Params& params);
 /// Combines the outputs from `first_output` on.
 void combine(const Queue& queue, const Params& params, int first_output);
 

@@ -1,9 +1,10 @@
-// What comes before the GEMMs in the wgmma pipeline: sorting the slots, and staging x.
+// What comes before the GEMMs in a sorted pipeline: sorting the slots, and converting x.
 //
 // One launch does both, in different blocks. A large batch adds a launch before it that counts, and
-// x in sorted order is staged by a launch after it. Memory traffic limits the staging.
+// x in sorted order is converted by a launch after it. Memory traffic limits the conversion.
 #include "cuda/ops/sort.cuh"
 #include "cuda/ptx/pdl.cuh"
+#include "cuda/runtime.h"
 #include "cuda/sorted/intermediates.cuh"
 
 namespace octomoe::cuda::sorted {
@@ -14,23 +15,25 @@ constexpr int kWarps = kSortThreads / kWarp;
 /// Up to this many slots, counting them all in every block is faster than another launch.
 constexpr int kMaxRecountedSlots = 16384;
 
-/// A warp stages this many octets in each lane at a time.
+/// A warp converts this many octets in each lane at a time.
 constexpr int kOctets = 4;
 constexpr int kPieceCols = kOctets * kWarpOctetCols;
 
 struct PrepareParams : Params {
   Segments segments;
-  int pieces;  ///< Of x, to stage.
+  int pieces;  ///< Of x, to convert.
+  ColumnOrder order;
+  bool rounds_x;
 
   // The sort's Job. It also writes the row tiles and zeroes the counters.
   __device__ const core::Subset& subset() const { return layer.subset; }
   __device__ int* segment_counts() const { return buffers.segment_counts; }
-  __device__ static constexpr int tile_rows() { return kTileRows; }
-  __device__ void finish(int tiles) const { *buffers.counters = {tiles, 0, {}}; }
+  __device__ int tiles(int rows) const { return tile_rows.quotient(rows + tile_rows - 1); }
+  __device__ void finish(int tiles) const { *buffers.counters = {tiles, 0, 0, {}}; }
 
   __device__ __forceinline__ int place_expert(const ExpertRows& own, bool writes) const {
     for (int done = 0, tile = own.first_tile; writes && done < own.rows;
-         done += kTileRows, ++tile) {
+         done += tile_rows, ++tile) {
       buffers.tiles[tile] = {own.expert, own.first_row, own.rows, own.first_tile};
       buffers.gate_up_done[tile] = 0;
     }
@@ -76,7 +79,7 @@ class Piece {
 
   __device__ int token() const { return token_; }
 
-  __device__ __forceinline__ void load(const Params& params) {
+  __device__ __forceinline__ void load(const PrepareParams& params) {
     const core::Rows source = params.batch.x.from_row(token_);
     Octet octets[kOctets];
     load_octets(source.values, 0, first_col_, params.layer.hidden(), octets);
@@ -94,6 +97,7 @@ class Piece {
         }
       }
       if constexpr (kIsBf16) {
+        if (params.rounds_x) round_block(octets[i], params.arithmetic.weights);
         octets_[i] = pack(octets[i], DType::bf16);
       } else {
         octets_[i] = quantize_block<kFormat>(octets[i]);
@@ -101,7 +105,7 @@ class Piece {
     }
   }
 
-  __device__ __forceinline__ void store(const Params& params, int row) const {
+  __device__ __forceinline__ void store(const PrepareParams& params, int row) const {
     const Activations& target = params.buffers.x;
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
@@ -109,7 +113,7 @@ class Piece {
       if (col / kStepCols * kStepCols >= params.layer.hidden()) continue;
       if constexpr (kIsBf16) {
         store_in_order(reinterpret_cast<std::uint32_t*>(target.codes + row * target.stride),
-                       params.arithmetic.order(), col, octets_[i]);
+                       params.order, col, octets_[i]);
       } else {
         store_quantized(target, row, col, octets_[i]);
       }
@@ -123,7 +127,7 @@ class Piece {
   __device__ __forceinline__ static void store_in_order(std::uint32_t* row, ColumnOrder order,
                                                         int col, uint4 bits) {
     std::uint32_t* first = row + order.place(col) / 2;
-    if (order.lane_cols == 2) {
+    if (order.is_natural()) {
       *reinterpret_cast<uint4*>(first) = bits;
       return;
     }
@@ -170,7 +174,7 @@ __global__ void __launch_bounds__(kSortThreads, 2)
 
 constexpr int kScatterThreads = 128;
 
-/// Stages x in sorted order.
+/// Converts x in sorted order.
 template <Format kFormat>
 __global__ void __launch_bounds__(kScatterThreads, 6)
     scatter_kernel(const __grid_constant__ PrepareParams params) {
@@ -200,28 +204,29 @@ void prepare_as(const Queue& queue, const Params& params, bool converts_x) {
   const int pieces =
       converts_x ? params.batch.tokens * core::ceil_div(params.layer.hidden(), kPieceCols) : 0;
 
-  PrepareParams all{params, segments, params.buffers.x_is_sorted ? 0 : pieces};
+  PrepareParams all{params, segments, params.buffers.x_is_sorted ? 0 : pieces,
+                    params.arithmetic.order(),
+                    params.rounds && params.layer.rounds(params.batch.x.values.dtype)};
   if (segments.counted)
-    queue.launch(count_kernel, {segments.count, kSortThreads, counts_bytes}, all);
-  queue.launch(prepare_kernel<kFormat>,
-               {segments.count + core::ceil_div(all.pieces, kWarps), kSortThreads, counts_bytes},
-               all);
-  if (params.buffers.x_is_sorted) {
+    queue.launch_with_pdl(count_kernel, {segments.count, kSortThreads, counts_bytes}, all);
+  queue.launch_with_pdl(
+      prepare_kernel<kFormat>,
+      {segments.count + core::ceil_div(all.pieces, kWarps), kSortThreads, counts_bytes}, all);
+  if (params.buffers.x_is_sorted && converts_x) {
     all.pieces = pieces;
-    queue.launch(scatter_kernel<kFormat>,
-                 {core::ceil_div(pieces, kScatterThreads / kWarp), kScatterThreads}, all);
+    queue.launch_with_pdl(scatter_kernel<kFormat>,
+                          {core::ceil_div(pieces, kScatterThreads / kWarp), kScatterThreads}, all);
   }
 }
 
 }  // namespace
 
 void prepare(const Queue& queue, const Params& params, bool converts_x) {
-  switch (params.arithmetic.scales_rows() ? params.arithmetic.format : Format::bf16) {
-    case Format::fp8: return prepare_as<Format::fp8>(queue, params, converts_x);
-    case Format::int8: return prepare_as<Format::int8>(queue, params, converts_x);
-    case Format::fp16: return prepare_as<Format::fp16>(queue, params, converts_x);
-    default: return prepare_as<Format::bf16>(queue, params, converts_x);
-  }
+  core::visit_format(params.arithmetic.activations, [&]<class F>(F) {
+    if constexpr ((F::kBits == 8 && F::kZero == 0) || F::kBits == 16) {
+      prepare_as<F::kFormat>(queue, params, converts_x);
+    }
+  });
 }
 
 }  // namespace octomoe::cuda::sorted

@@ -112,7 +112,8 @@ __global__ void __maxnreg__(kDownRegisters<Weights>)
   const core::Batch& batch = params.batch;
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
-  warm_up(params);
+  const Source down{layer.down, params.runs[0]};
+  warm_up<Weights>(params);
   shared.rings.init(stream);
   groups.reset(layer.experts());
   // The last warps fetch these, while the first fetch the ids.
@@ -126,8 +127,7 @@ __global__ void __maxnreg__(kDownRegisters<Weights>)
   DownJobs jobs(params, *groups.count);
 
   if (split_roles<Weights, kDownRegisters<Weights>>()) {
-    LoaderWarp<Weights, DownJobs> loader(stream, shared.rings, groups, layer.down, layer.down,
-                                         layer.experts());
+    LoaderWarp<Weights, DownJobs> loader(stream, shared.rings, groups, down, down, layer.experts());
     await_cue(params);
     loader.fetch_early(jobs);
     pdl_wait_and_trigger();
@@ -141,14 +141,15 @@ __global__ void __maxnreg__(kDownRegisters<Weights>)
   }
   pdl_wait_and_trigger();
 
-  Multiplier<Weights> warp(stream, shared.rings, layer.down);
+  Multiplier<Weights, true> warp(stream, shared.rings, down, down);
   const int part = math_warp() & (stream.team_warps() - 1);
 #pragma unroll 1
   for (int first = 0; first < own_tiles; first += params.round) {
     if (first != 0) sync_math_warps();  // The entries are free again.
 #pragma unroll 1
     for (; !jobs.done() && jobs.tile() < first + params.round; jobs.next()) {
-      const Sums sums = warp.multiply();
+      const Sums sums =
+          warp.multiply(groups.expert[jobs.group()], jobs.first_row(0), jobs.first_row(1));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int slot = groups.members[jobs.group()].slot[Sums::column(i)];

@@ -38,7 +38,7 @@ __device__ __forceinline__ void store_activations(const Params& params, int expe
   if (batch.weight_on != WeightOn::output) {
     factors = batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot));
   }
-  const core::ExpertActivation activation = layer.activation.of(expert);
+  const core::ExpertActivation activation = unhoisted(layer.activation, slot).of(expert);
 #pragma unroll 1
   for (int set = activation.gated ? 1 : 0; set < 2;
        ++set, feature += kSetOutputs, sums.x = sums.y) {
@@ -47,7 +47,9 @@ __device__ __forceinline__ void store_activations(const Params& params, int expe
       value = activation(factors.preactivation(sums.x, layer.gate.bias_at(expert, feature)),
                          factors.preactivation(sums.y, layer.up.bias_at(expert, feature)));
     }
-    std::uint16_t* target = params.h + slot * params.h_stride + feature;
+    std::uint16_t* target =
+        params.h + slot * params.h_stride +
+        (params.h_interleaved ? (feature & ~7) + feature % 4 * 2 + feature / 4 % 2 : feature);
     if (F::kFormat == Format::fp16 && params.h_type == RowType::quartets) {
       const auto of = [&](int lane) {
         return __shfl_sync(0xFU << 4 * quad_index(), value, lane, 4);
@@ -76,8 +78,9 @@ __global__ void __maxnreg__(kGateUpRegisters)
   const core::Layer& layer = params.layer;
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
-  warm_up(params);
-  const core::Matrix& matrix = own_set() == 0 ? layer.gate : layer.up;
+  warm_up<Weights>(params);
+  const Source gate{layer.gate, params.runs[0]};
+  const Source source{own_set() == 0 ? layer.gate : layer.up, params.runs[own_set()]};
   shared.rings.init(stream);
   groups.reset(layer.experts());
   prefetch_inputs(params);
@@ -87,15 +90,14 @@ __global__ void __maxnreg__(kGateUpRegisters)
   GateUpJobs jobs(params, *groups.count);
   if (split_roles<Weights, kGateUpRegisters>()) {
     pdl_trigger();
-    LoaderWarp<Weights, GateUpJobs>(stream, shared.rings, groups, matrix, layer.gate,
-                                    layer.experts())
+    LoaderWarp<Weights, GateUpJobs>(stream, shared.rings, groups, source, gate, layer.experts())
         .run(jobs, 0);
     if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::go;
     return;
   }
   pdl_trigger();
 
-  Multiplier<Weights> warp(stream, shared.rings, layer.gate);
+  Multiplier<Weights, false> warp(stream, shared.rings, gate, {layer.up, params.runs[1]});
   const int team = math_warp() >> stream.team_shift;
   const int team_threads = kWarp << stream.team_shift;
   const int part = math_warp() & (stream.team_warps() - 1);
@@ -106,7 +108,8 @@ __global__ void __maxnreg__(kGateUpRegisters)
       prefetch_bias(layer.gate, groups.expert[jobs.group()], jobs.first_row(0));
       prefetch_bias(layer.up, groups.expert[jobs.group()], jobs.first_row(1));
     }
-    const Sums sums = warp.multiply();
+    const Sums sums =
+        warp.multiply(groups.expert[jobs.group()], jobs.first_row(0), jobs.first_row(1));
     // A team has two sets of entries, so that one barrier for each job is enough.
     Entry* entries =
         shared.entries + (((2 * team + turn % 2) * stream.group_width) << stream.team_shift);

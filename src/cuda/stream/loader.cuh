@@ -12,14 +12,14 @@ namespace octomoe::cuda::stream {
 template <class Weights, class Jobs>
 class LoaderWarp {
  public:
-  /// The matrices are as for Weights::Loader.
+  /// The sources are as for Weights::Loader.
   __device__ __forceinline__ LoaderWarp(const Stream& stream, const Rings& rings,
-                                        const Groups& groups, const core::Matrix& matrix,
-                                        const core::Matrix& either, int experts)
+                                        const Groups& groups, const Source& source,
+                                        const Source& either, int experts)
       : stream_(stream),
         rings_(rings),
         groups_(groups),
-        loader_(matrix, either, experts),
+        loader_(source, either, experts),
         first_col_(first_col(stream)),
         lane_(kept(lane_index())) {}
 
@@ -52,7 +52,7 @@ class LoaderWarp {
 #pragma unroll 1
       do {
         if (early-- <= 0) {
-          cursor.barriers().empty.wait(cursor.parity() ^ 1);
+          cursor.slot().template acquire<Proxy::generic>(cursor.parity());
           fetch_weights(cursor, col);
         }
         fetch_row(cursor, 0, first, col);
@@ -60,7 +60,7 @@ class LoaderWarp {
         for (int column = 1; column < count; ++column) {
           fetch_row(cursor, column, row_start(own_row, column), col);
         }
-        cursor.barriers().full.arrive_after_cp_async();
+        cursor.slot().commit_cp_async();
         cursor.advance();
         col += stream_.team_cols();
       } while (col < stream_.cols);
@@ -70,7 +70,7 @@ class LoaderWarp {
  private:
   __device__ __forceinline__ void fetch_weights(const Cursor<Weights>& cursor, int col) const {
     loader_.fetch(col, cursor.stage());
-    cursor.barriers().full.arrive_as_warp();  // For the loader's ordinary stores.
+    cursor.slot().commit_as_warp();  // For the loader's ordinary stores.
   }
 
   /// Lane `column` passes that column's row.

@@ -13,6 +13,10 @@ using Entry = float2[kSetOutputs];
 struct Sums {
   float values[4] = {};
 
+  __device__ __forceinline__ void scale(float first_set, float second_set) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] *= i < 2 ? first_set : second_set;
+  }
   __device__ __forceinline__ static int column(int i) { return 2 * lane_in_quad() + i; }
   __device__ __forceinline__ void store(int i, Entry& entry) const {
     entry[quad_index()] = make_float2(values[i], values[i + 2]);
@@ -42,7 +46,7 @@ __device__ __forceinline__ void add_fp16_step(Sums& sums, const Step& weights, c
   for (int i = 0; i < 4; ++i) sums.values[i] += products[i];
 }
 
-template <class F, class Step>
+template <class F, bool kInterleaves, class Step>
 __device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const RowStep& rows,
                                          RowType type) {
   if (F::kFormat == Format::fp16) return add_fp16_step(sums, weights, rows, type);
@@ -52,24 +56,36 @@ __device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const 
     std::uint32_t a[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = weights.pair(i % 2, index + i / 2);
-    mma_bf16(products, a, rows.pair<F>(index), rows.pair<F>(index + 1));
+    mma_bf16(products, a, rows.pair<kInterleaves>(index), rows.pair<kInterleaves>(index + 1));
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) sums.values[i] += weights.scale(i / 2) * products[i];
 }
 
-/// A math warp.
-template <class Weights>
+/// A math warp. `kOrdered` is whether the activations are already in the order of the codes.
+template <class Weights, bool kOrdered>
 class Multiplier {
   using Codes = Weights::Codes;
+  static constexpr bool kInterleaves = Codes::kBits == 4 && !kOrdered;
 
  public:
-  __device__ __forceinline__ Multiplier(const Stream& stream, const Rings& rings,
-                                        const core::Matrix& matrix)
-      : stream_(stream), cursor_(stream, rings), matrix_(matrix) {}
+  /// Each job's two sets are from those matrices.
+  __device__ __forceinline__ Multiplier(const Stream& stream, const Rings& rings, Source first,
+                                        Source second)
+      : stream_(stream),
+        cursor_(stream, rings),
+        first_(first),
+        second_(second),
+        reader_(Job{{first, second}, 0, {}}) {}
 
   /// Runs the warp's share of the next job.
-  __device__ __forceinline__ Sums multiply() {
+  __device__ __forceinline__ Sums multiply(int expert, int first_row, int second_row) {
+    const Job job{{first_, second_}, expert, {first_row, second_row}};
+    reader_.start(job);
+    const auto global_scale = [&](int set) {
+      return HasGlobalScale<Codes> ? job.sources[set].matrix.global_scale_at(job.expert) : 1;
+    };
+    const float2 global = {global_scale(0), global_scale(1)};
     // An empty column reads another's row, or stale bytes. They reach only its own unused sums.
     const int row = min(quad_index(), stream_.group_width - 1);
     Sums sums;
@@ -77,26 +93,29 @@ class Multiplier {
 #pragma unroll 1
     do {
       const Stage stage = cursor_.stage();
-      cursor_.barriers().full.wait(cursor_.parity());
-      const typename Weights::Factors factors(matrix_, stage);
-      add_step<Codes>(sums, typename Weights::Step(factors, stage, 0), {stage.rows, row, 0},
-                      stream_.row_type);
+      cursor_.slot().template wait<Proxy::generic>(cursor_.parity());
+      const typename Weights::Factors factors(reader_, first_.matrix, stage, col);
+      add_step<Codes, kInterleaves>(sums, typename Weights::Step(factors, stage, 0),
+                                    {stage.rows, row, 0}, stream_.row_type);
       const typename Weights::Step weights(factors, stage, 1);
       const RowStep rows(stage.rows, row, 1);
-      cursor_.barriers().empty.arrive_as_warp();
+      cursor_.slot().release();
       if (Codes::kBits != 4 || col + kStepCols < stream_.cols) {
-        add_step<Codes>(sums, weights, rows, stream_.row_type);
+        add_step<Codes, kInterleaves>(sums, weights, rows, stream_.row_type);
       }
       cursor_.advance();
       col += stream_.team_cols();
     } while (col < stream_.cols);
+    sums.scale(global.x, global.y);
     return sums;
   }
 
  private:
   const Stream& stream_;
   Cursor<Weights> cursor_;
-  const core::Matrix& matrix_;  ///< Either set's, for how its scales are stored.
+  Source first_;
+  Source second_;
+  Weights::Reader reader_;
 };
 
 }  // namespace octomoe::cuda::stream

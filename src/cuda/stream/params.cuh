@@ -54,27 +54,25 @@ struct Shared {
     place(entries, layout.entries);
     place(rings.codes, 0);
     place(rings.sides, layout.sides);
-    place(rings.barriers, layout.barriers);
+    place(rings.slots, layout.barriers);
   }
 };
-
-/// Tells a down block that the gate_up block of the same index has asked for its last weights.
-/// Down's first then keep the memory busy while h changes hands; any sooner, they would delay
-/// gate_up's. It orders no data, so a stale value costs only time.
-enum class Cue : int { wait, go };
 
 struct Params {
   Stream stream;
   SharedLayout layout;
   std::uint16_t* h;  ///< [slots, h_stride], padded with zeros to whole steps.
   int h_stride;
-  RowType h_type;  ///< Quartets if all the weights are FP16, and otherwise BF16.
+  RowType h_type;      ///< Quartets if all the weights are FP16, and otherwise BF16.
+  bool h_interleaved;  ///< Whether each eight columns lie as down's four-bit codes pair them: 0, 4,
+                       ///< 1, 5...
   volatile Cue* cues;
   core::Divisor tiles;  ///< Of one matrix.
   core::Divisor blocks;
   int round;  ///< How many tiles down combines at a time.
   core::Batch batch;
   core::Layer layer;
+  SourceRuns runs[2];  ///< Of gate and up, or of down. Only four-bit weights have any.
 
   /// How many of `total` things fall to this block when they are dealt out in turn.
   __device__ int own_share(int total) const {
@@ -88,11 +86,12 @@ __device__ __forceinline__ void prefetch_bias(const core::Matrix& matrix, int ex
 }
 
 /// Brings the parameters into the constant cache, while the block has to wait anyway.
+template <class Weights>
 __device__ __forceinline__ void warm_up(const Params& params) {
+  constexpr int kBytes = sizeof(Params) - (Weights::Codes::kBits == 4 ? 0 : sizeof(params.runs));
   constexpr int kLineWords = 64 / sizeof(int);
   int bits = 0;
-  for (int i = warp_index() * kLineWords; i < sizeof(Params) / sizeof(int);
-       i += 2 * kWarps * kLineWords) {
+  for (int i = warp_index() * kLineWords; i < kBytes / sizeof(int); i += 2 * kWarps * kLineWords) {
     bits |= reinterpret_cast<const int*>(&params)[i];
   }
   if (bits == 0x1E3779B9) __nanosleep(1);  // Any use keeps the loads.

@@ -1,10 +1,10 @@
-// Planning and launching the decode kernels.
+// Launching the stream kernels.
 #include "cuda/stream/pipeline.h"
 
 #include <bit>
 #include <utility>
 
-#include "core/arena.h"
+#include "cuda/formats/lane_scales.h"
 #include "cuda/ops/ops.h"
 #include "cuda/stream/down.cuh"
 #include "cuda/stream/gate_up.cuh"
@@ -12,25 +12,15 @@
 namespace octomoe::cuda::stream {
 namespace {
 
-/// More than any GPU has multiprocessors.
-constexpr int kMaxBlocks = 256;
+RunPlan plan_runs(const Runs& runs) {
+  const unsigned room = room_bytes(runs, kStageCols);
+  const bool one_turn = room <= 2 * kRunWordBytes;
+  return {room, one_turn ? runs.cols : 0, static_cast<int>(runs.end - runs.row_bytes - room)};
+}
 
-struct Buffers {
-  int x_stride;
-  int h_stride;
-  std::uint16_t* x;
-  std::uint16_t* h;
-  RowType h_type;
-  Cue* cues;
-
-  Buffers(core::Arena& arena, const core::Layer& layer, int tokens, int top_k)
-      : x_stride(core::round_up(layer.hidden(), kStepCols)),
-        h_stride(core::round_up(layer.intermediate(), kStepCols)),
-        x(arena.take<std::uint16_t>(tokens * x_stride)),
-        h(arena.take<std::uint16_t>(tokens * top_k * h_stride)),
-        h_type(layer.has_only(Format::fp16) ? RowType::quartets : RowType::bf16),
-        cues(arena.take<Cue>(kMaxBlocks)) {}
-};
+SourceRuns with_rooms(const MatrixRuns& runs) {
+  return {runs, plan_runs(runs.scales), plan_runs(runs.zeros)};
+}
 
 int floor_log2(int value) { return std::bit_width<unsigned>(std::max(value, 1)) - 1; }
 
@@ -78,12 +68,39 @@ Depths ring_depths(int width) {
   return {alone, alone};
 }
 
-/// The largest team, of at most `most` warps, that shares a job's stages evenly.
-int team_shift(int cols, int most) {
+/// Four-bit jobs are limited by instructions, so this takes the team that leaves a block's `jobs`
+/// the least time, in stages. Meeting at a job's end costs about one, and a last round with few
+/// teams is quicker.
+int quickest_team_shift(int stages, int most, int jobs) {
+  const auto time = [&](int shift) {
+    const int teams = kWarps >> shift;
+    const double last_round =
+        jobs % teams == 0 ? 0 : std::max(0.6, static_cast<double>(jobs % teams) / teams);
+    return (jobs / teams + last_round) * (core::ceil_div(stages, 1 << shift) + 1);
+  };
+  int best = 0;
+  for (int shift = 1; 1 << shift <= std::min(most, stages); ++shift) {
+    if (time(shift) < time(best)) best = shift;
+  }
+  return best;
+}
+
+/// For other formats, the largest team that shares a job's stages evenly. It has at most `most`
+/// warps.
+template <class Weights>
+int team_shift(int cols, int most, int jobs) {
   const unsigned stages = core::ceil_div(cols, kStageCols);
+  if (Weights::Codes::kBits == 4) return quickest_team_shift(stages, most, jobs);
   const int even = cols % kStageCols == 0 ? std::countr_zero(stages) : 0;
   // With many stages, one more for some warps matters little.
   return std::min(floor_log2(most), std::max(even, floor_log2(stages / 8)));
+}
+
+/// About how many groups the batch has.
+int likely_groups(const core::Layer& layer, const core::Batch& batch) {
+  return std::min<int>(
+      core::ceil_div<std::int64_t>(batch.slots() * layer.experts(), layer.subset.total),
+      layer.experts());
 }
 
 /// Fills in what both kernels share, lays out the shared memory, and launches. `room` is the shared
@@ -95,6 +112,7 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
   params.h = buffers.h;
   params.h_stride = buffers.h_stride;
   params.h_type = buffers.h_type;
+  params.h_interleaved = core::facts_of(params.layer.down.format).bits == 4;
   params.cues = buffers.cues;
   const int stages = kWarps * params.stream.depth;
   int used = stages * Weights::kCodeBytes;
@@ -107,47 +125,52 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
                    .count = take(sizeof(int)),
                    .weights = take(slots * sizeof(float)),
                    .entries = take(entries * sizeof(Entry)),
-                   .barriers = take(stages * sizeof(StageBarriers)),
+                   .barriers = take(stages * sizeof(RingSlot)),
                    .sides = (used = core::round_up(used, 128))};
   int bytes = used + stages * side_bytes<Weights>(params.stream.group_width);
   // Two blocks of down on a multiprocessor would leave another idle. So a block either fits beside
   // gate_up's, which is already on each of them, or asks for more than half.
   if (bytes > room) bytes = std::max(bytes, kTwoBlockBytes / 2 + 128);
-  queue.launch(kernel, {params.blocks, kThreads, static_cast<std::size_t>(bytes)}, params);
+  queue.launch_with_pdl(kernel, {params.blocks, kThreads, static_cast<std::size_t>(bytes)}, params);
   return kTwoBlockBytes - bytes;
 }
 
 template <class Weights>
 int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-                   const Buffers& buffers, const core::Array& x) {
+                   const Buffers& buffers, const LayerRuns& runs, const core::Array& x) {
   const int width = group_width<Weights>(layer, batch);
+  const int tiles = buffers.h_stride / (layer.activation.gated ? kSetOutputs : kTileOutputs);
+  const int blocks = std::min(queue.sms(), kMaxBlocks);
+  const int jobs = core::ceil_div(likely_groups(layer, batch) * tiles, blocks);
   return launch<Weights>(
       queue, gate_up_kernel<Weights>,
       {.stream = {.activations = static_cast<const std::uint16_t*>(x.data),
                   .activation_stride = x.row_stride,
                   .slots_per_row = batch.top_k,
                   .cols = layer.hidden(),
-                  .team_shift = team_shift(buffers.x_stride, kMaxTeamWarps),
+                  .team_shift = team_shift<Weights>(buffers.x_stride, kMaxTeamWarps, jobs),
                   .group_width = width,
                   .depth = ring_depths<Weights>(width).gate_up,
                   .row_type = x.dtype == DType::fp16 ? RowType::fp16 : RowType::bf16},
-       .tiles = buffers.h_stride / (layer.activation.gated ? kSetOutputs : kTileOutputs),
-       .blocks = std::min(queue.sms(), kMaxBlocks),
+       .tiles = tiles,
+       .blocks = blocks,
        .batch = batch,
-       .layer = layer},
+       .layer = layer,
+       .runs = {with_rooms(runs[0]), with_rooms(runs[1])}},
       buffers, 2 * kWarps * width, kTwoBlockBytes);
 }
 
 template <class Weights>
 void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-                 const Buffers& buffers, int room) {
+                 const Buffers& buffers, const LayerRuns& runs, int room) {
   const int width = group_width<Weights>(layer, batch);
   const int tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   // As few blocks as take the same number of turns, so that they all finish together.
   const int blocks =
       core::ceil_div(tiles, core::ceil_div(tiles, std::min(queue.sms(), kMaxBlocks)));
   const int shift =
-      team_shift(buffers.h_stride, std::min(kMaxTeamWarps, kMaxSlots / batch.slots()));
+      team_shift<Weights>(buffers.h_stride, std::min(kMaxTeamWarps, kMaxSlots / batch.slots()),
+                          likely_groups(layer, batch) * core::ceil_div(tiles, blocks));
   const int tile_entries = batch.slots() << shift;
   // Each round ends in a barrier, so it gets all the entries that fit beside gate_up.
   const int depth = ring_depths<Weights>(width).down;
@@ -168,11 +191,12 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
                    .blocks = blocks,
                    .round = round,
                    .batch = batch,
-                   .layer = layer},
+                   .layer = layer,
+                   .runs = {with_rooms(runs[2])}},
                   buffers, round * tile_entries, room);
 }
 
-/// Calls visit(an object of the matrix's decoder).
+/// Calls visit(an object of the Weights that read this matrix).
 template <class Visit>
 void visit_weights(const core::Matrix& matrix, Visit visit) {
   core::visit_format(matrix.format, [&]<class F>(F) {
@@ -187,33 +211,11 @@ void visit_weights(const core::Matrix& matrix, Visit visit) {
   });
 }
 
-bool takes_matrix(const core::Matrix& matrix, int experts) {
-  const int bits = core::facts_of(matrix.format).bits;
-  const core::Scales& scales = matrix.scales;
-  const bool per_step = bits != 4 && scales.constant_over_cols(kStepCols);
-  const bool per_lane =
-      scales.constant_over_cols(kStepCols / 4) &&
-      (scales.is_per_row() || (bits != 4 && scales.constant_over_rows(kSetOutputs)));
-  return bits < 32 && matrix.is_aligned(16) && matrix.cols * bits % 128 == 0 &&
-         matrix.rows % kSetOutputs == 0 && matrix.row_stride_bytes >> 31 == 0 &&
-         matrix.has_near_scales(experts) && (per_step || per_lane);
-}
-
 }  // namespace
 
-bool takes(const core::Layer& layer) {
-  return layer.gate.is_scaled_like(layer.up) && takes_matrix(layer.gate, layer.experts()) &&
-         takes_matrix(layer.up, layer.experts()) && takes_matrix(layer.down, layer.experts());
-}
-
-std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k) {
-  core::Arena arena;
-  const Buffers measured(arena, layer, tokens, top_k);
-  return arena.used_bytes();
-}
-
-void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
+void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
          std::byte* workspace) {
+  const core::Layer layer = with_lane_scales(given);
   core::Arena arena(workspace);
   const Buffers buffers(arena, layer, batch.tokens, batch.top_k);
   core::Array x = batch.x.values;
@@ -223,12 +225,13 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
     x = {buffers.x, buffers.x_stride, 1, dtype};
     convert(queue, {batch.x, x, batch.tokens, layer.hidden()});
   }
+  const LayerRuns runs = find_runs(layer);
   int room = 0;
   visit_weights(layer.gate, [&]<class Weights>(Weights) {
-    room = launch_gate_up<Weights>(queue, layer, batch, buffers, x);
+    room = launch_gate_up<Weights>(queue, layer, batch, buffers, runs, x);
   });
   visit_weights(layer.down, [&]<class Weights>(Weights) {
-    launch_down<Weights>(queue, layer, batch, buffers, room);
+    launch_down<Weights>(queue, layer, batch, buffers, runs, room);
   });
 }
 

@@ -10,8 +10,8 @@
 
 #include <cstdint>
 
-#include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/warp.cuh"
+#include "cuda/ring.cuh"
 #include "cuda/stream/weights.cuh"
 
 namespace octomoe::cuda::stream {
@@ -55,21 +55,15 @@ __device__ __forceinline__ bool split_roles() {
   return false;
 }
 
-struct StageBarriers {
-  Mbarrier full;   ///< The weights, scales and activations have landed.
-  Mbarrier empty;  ///< The math warp has read them.
-};
-
 /// The shared memory for all the rings.
 struct Rings {
   std::uint8_t* codes;
   std::uint8_t* sides;  ///< Each stage's scales and activations.
-  StageBarriers* barriers;
+  RingSlot* slots;
 
   __device__ __forceinline__ void init(const Stream& stream) const {
     if (threadIdx.x >= kWarps * stream.depth) return;
-    barriers[threadIdx.x].full.init(2 * kWarp);
-    barriers[threadIdx.x].empty.init(kWarp);
+    slots[threadIdx.x].init(2 * kWarp, kWarp);
   }
 };
 
@@ -89,7 +83,7 @@ class Cursor {
     std::uint8_t* side = rings_.sides + index_ * side_bytes<Weights>(stream_.group_width);
     return {rings_.codes + index_ * Weights::kCodeBytes, side, side + Weights::kScaleBytes};
   }
-  __device__ __forceinline__ StageBarriers& barriers() const { return rings_.barriers[index_]; }
+  __device__ __forceinline__ RingSlot& slot() const { return rings_.slots[index_]; }
   /// Of the laps of the ring so far.
   __device__ __forceinline__ unsigned parity() const { return parity_; }
   __device__ __forceinline__ void advance() {

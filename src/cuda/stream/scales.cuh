@@ -1,4 +1,4 @@
-// How a stage's scales and zero points pass through shared memory.
+// How the scales and zero points of 8-bit weights pass through shared memory.
 //
 // A row has one for each step, which multiplies the step's sum. Or it has one for each lane's
 // columns, which must then multiply the weights.
@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/layer.h"
+#include "cuda/formats/codec.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/stream/stage.cuh"
 
@@ -62,12 +63,14 @@ class ScaleLoader {
   using Values = Staged<kPerLane ? 4 : 1, !kZeros>;
   static constexpr int kBytes = F::kScaled ? (kZeros ? 2 : 1) * sizeof(Values) : 0;
 
+  __device__ __forceinline__ ScaleLoader(const Source& source, const Source& either, int experts)
+      : ScaleLoader(source.matrix, either.matrix, experts) {}
   __device__ __forceinline__ ScaleLoader(const core::Matrix& matrix, const core::Matrix& either,
                                          int experts)
       : matrix_(matrix),
         either_(either),
         scales_(matrix.scales),
-        bytes_(F::kFormat == Format::mxfp4 ? 1 : kept(core::size_bytes(either.scales.dtype))),
+        bytes_(kept(core::size_bytes(either.scales.dtype))),
         last_whole_word_(
             static_cast<int>(scales_.index(experts - 1, matrix.rows - 1, matrix.cols - 1)) -
             3 / static_cast<int>(bytes_)),
@@ -79,8 +82,7 @@ class ScaleLoader {
     const unsigned row = first_row + (kPerLane ? lane / 4 % 2 : lane % kSetOutputs);
     job_scales_ = static_cast<unsigned>(scales_.row_index(expert, row));
     if (!kZeros) return;
-    // The index is 0. It keeps ptxas from holding all these strides in registers, and spilling.
-    const core::Matrix& matrix = (&matrix_)[expert >> 31];
+    const core::Matrix& matrix = unhoisted(matrix_, expert);
     job_zeros_ = static_cast<unsigned>(matrix.zero_index(expert, row, 0));
     zero_shift_ = matrix.zero_shift(row);
   }
@@ -90,7 +92,7 @@ class ScaleLoader {
     const unsigned block = either_.scales.col_block(min(col, cols - 1));
     auto* staged = reinterpret_cast<Values*>(stage.scales);
     // Unless each row has its own scales, a set has the same.
-    const int own_rows = F::kBits == 4 || scales_.block_rows == 1 ? scales_.row_step : 0;
+    const int own_rows = scales_.block_rows == 1 ? scales_.row_step : 0;
     staged[0].fetch(lane, scales_.data, bytes_,
                     job_scales_ + block * static_cast<unsigned>(either_.scales.col_stride),
                     2 * own_rows * scales_.row_stride, last_whole_word_, 0);

@@ -5,25 +5,46 @@
 
 #include <cstdint>
 
+#include "cuda/formats/scale_runs.h"
 #include "cuda/ptx/ptxas.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/rows/quartet.cuh"
+#include "cuda/stream/plan.h"
 
 namespace octomoe::cuda::stream {
-
-inline constexpr int kStepCols = 128;
-inline constexpr int kStageSteps = 2;
-inline constexpr int kStageCols = kStageSteps * kStepCols;
-inline constexpr int kSetOutputs = 8;
 
 inline constexpr int kLanePairs = kStepCols / 8;
 inline constexpr int kRowBytes = 2 * kStageCols;
 
-/// Activations are BF16, unless the weights are FP16.
-enum class RowType : std::uint8_t { bf16, fp16, quartets };
-
 /// The set that this lane fetches.
 __device__ __forceinline__ int own_set() { return lane_index() / 16; }
+
+struct RunPlan {
+  unsigned room;  ///< The bytes of a room that are used.
+  /// Two lanes may copy a whole word each up to this column, from rows that start at up to this
+  /// offset.
+  int whole_cols;
+  int whole_offset;
+};
+
+/// Those of a matrix of four-bit weights.
+struct SourceRuns : MatrixRuns {
+  RunPlan scale_plan;
+  RunPlan zero_plan;
+};
+
+/// A matrix, as the kernels read it.
+struct Source {
+  const core::Matrix& matrix;
+  const SourceRuns& runs;
+};
+
+/// Two sets of weight rows of one expert.
+struct Job {
+  Source sources[2];
+  int expert;
+  int first_rows[2];
+};
 
 /// A stage in shared memory.
 struct Stage {
@@ -51,10 +72,10 @@ struct RowStep {
     }
   }
 
-  /// Pair `index` in the order in which the codes of F come.
-  template <class F>
+  /// Pair `index` in the order in which the codes come: with `kInterleaves`, columns c and c + 4.
+  template <bool kInterleaves>
   __device__ __forceinline__ std::uint32_t pair(int index) const {
-    if (F::kBits != 4) return pairs[index];
+    if (!kInterleaves) return pairs[index];
     const int first = index / 4 * 4 + index % 4 / 2;
     return __byte_perm(pairs[first], pairs[first + 2], index % 2 == 0 ? 0x5410 : 0x7632);
   }

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/layer.h"
-#include "cuda/formats/expander.cuh"
+#include "cuda/formats/table.cuh"
 #include "cuda/ptx/cache.cuh"
+#include "cuda/stream/run_loader.cuh"
 #include "cuda/stream/scales.cuh"
 
 namespace octomoe::cuda::stream {
@@ -15,7 +17,9 @@ namespace octomoe::cuda::stream {
 /// may change within a step.
 template <class F, bool kZeros, bool kPerLane>
 class Weights {
-  using Scales = ScaleLoader<F, kZeros, kPerLane>;
+  static constexpr bool kFourBit = F::kBits == 4;
+  using Scales =
+      std::conditional_t<kFourBit, RunLoader<F, kZeros>, ScaleLoader<F, kZeros, kPerLane>>;
   static constexpr bool kPerStep = F::kScaled && !kPerLane;
 
   /// The codes lie as [set][line][row][128 bytes]. A lane has as many words in a step as a row has
@@ -41,15 +45,14 @@ class Weights {
   /// `either`: with zero points, there are no registers for what the two have in common.
   class Loader {
    public:
-    __device__ __forceinline__ Loader(const core::Matrix& matrix, const core::Matrix& either,
-                                      int experts)
+    __device__ __forceinline__ Loader(const Source& source, const Source& either, int experts)
         : lane_(kept(lane_index())),
-          codes_(matrix.data + own_word() * 16),
-          expert_stride_bytes_(matrix.expert_stride_bytes),
-          row_stride_bytes_(static_cast<unsigned>(matrix.row_stride_bytes)),
-          last_set_(matrix.rows - kSetOutputs),
-          cols_(matrix.cols),
-          scales_(matrix, kZeros ? either : matrix, experts) {}
+          codes_(source.matrix.data + own_word() * 16),
+          expert_stride_bytes_(source.matrix.expert_stride_bytes),
+          row_stride_bytes_(static_cast<unsigned>(source.matrix.row_stride_bytes)),
+          last_set_(source.matrix.rows - kSetOutputs),
+          cols_(source.matrix.cols),
+          scales_(source, kZeros || kFourBit ? either : source, experts) {}
 
     /// Begins a job at that row of the lane's set.
     __device__ __forceinline__ void start(unsigned expert, int row) {
@@ -105,25 +108,53 @@ class Weights {
     const std::uint8_t* job_codes_ = nullptr;
   };
 
-  /// The lane's scales for a stage, once it has landed.
+  /// What a math lane keeps of a job, to find its scales.
+  struct Unkept {
+    __device__ __forceinline__ explicit Unkept(const Job&) {}
+    __device__ __forceinline__ void start(const Job&) const {}
+  };
+  using Reader = std::conditional_t<kFourBit, JobReader<F, kZeros>, Unkept>;
+
+  /// The lane's scales for the stage at `col`, once it has landed.
   struct Factors {
-    const typename Scales::Values* staged;
-    unsigned zero_mask;
     float fetched = 1;  ///< With `kPerStep`, the one that this lane's loader brought.
     std::uint32_t own[2 * kStageSteps] = {};  ///< With `kPerLane`, as [step][set].
-    Lifts<F, 2> lifts;
+    const Reader& reader;
+    unsigned first_step;
+    unsigned zero_mask;
+    ScaleConverter<F, 2> converter;
 
-    __device__ __forceinline__ Factors(const core::Matrix& matrix, Stage stage)
-        : staged(reinterpret_cast<const Scales::Values*>(stage.scales)),
+    __device__ __forceinline__ Factors(const Reader& of_job, const core::Matrix& matrix,
+                                       Stage stage, int col)
+        : reader(of_job),
+          first_step(static_cast<unsigned>(col) / kStageCols * kStageSteps),
           zero_mask(matrix.zero_mask()) {
-      const DType type = matrix.scales.dtype;
-      if (kPerStep)
-        fetched = scale_from_word(staged->bits(lane_index() / 8, lane_index() % 8), type);
-      if constexpr (kPerLane) {
+      const DType type = Codec<F>::scale_type(matrix.scales.dtype);
+      if constexpr (kFourBit) {
+        reader.template read<ScaleConverter<F, 2>>(stage.scales, first_step, 0, own);
+        converter.convert(own, [](int, float) {});  // Each step's sum starts from zero.
+      } else if constexpr (kPerLane) {
 #pragma unroll
         for (int i = 0; i < 2 * kStageSteps; ++i)
-          own[i] = staged->bits(i % 2 * 2 + i / 2, lane_index());
-        lifts.convert(own, type, [](int, float) {});  // Each step's sum starts from zero.
+          own[i] = staged(stage)->bits(i % 2 * 2 + i / 2, lane_index());
+        converter.convert(own, type);
+      } else if constexpr (kPerStep) {
+        fetched = scale_from_word(staged(stage)->bits(lane_index() / 8, lane_index() % 8), type);
+      }
+    }
+
+    __device__ __forceinline__ static const auto* staged(Stage stage) {
+      return reinterpret_cast<const typename ScaleLoader<F, kZeros, kPerLane>::Values*>(
+          stage.scales);
+    }
+
+    __device__ __forceinline__ unsigned zero(Stage stage, int step, int set) const {
+      if (!kZeros) return F::kZero;
+      if constexpr (kFourBit) {
+        return reader.zero(stage.scales, first_step, step, set);
+      } else {
+        return staged(stage)[1].bits(2 * set + step, kPerLane ? lane_index() : quad_index()) &
+               zero_mask;
       }
     }
   };
@@ -144,11 +175,8 @@ class Weights {
         const int place = 2 * set + step;
         scales_[set] =
             kPerStep ? __shfl_sync(kAllLanes, factors.fetched, place * kSetOutputs + quad_index())
-                     : factors.lifts.rest(set);
-        const unsigned zero =
-            kZeros ? factors.staged[1].bits(place, kPerLane ? lane_index() : quad_index()) &
-                         factors.zero_mask
-                   : F::kZero;
+                     : factors.converter.rest(set);
+        const unsigned zero = factors.zero(stage, step, set);
         expanders_[set] = {factors.own[2 * step + set], zero};
         offsets_[set] = zero_offset(zero);
       }
@@ -158,7 +186,7 @@ class Weights {
       if constexpr (kPerLane) {
         return expanders_[set].pair(words_[set], index);
       } else {
-        return expand_bf16x2<F>(words_[set], index, offsets_[set]);
+        return Codec<F>::unscaled(words_[set], index, offsets_[set]);
       }
     }
 

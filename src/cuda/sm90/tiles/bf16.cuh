@@ -1,10 +1,9 @@
-// The tiles for BF16 activations. Weights are scaled before their products, if at all, so wgmma
-// adds straight to the sums.
+// The tiles for BF16 weights and activations. wgmma adds straight to the sums.
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
-#include "cuda/sm90/tiles/expanding.cuh"
 #include "cuda/sm90/tiles/narrow.cuh"
 #include "cuda/sm90/tiles/wide.cuh"
 
@@ -18,10 +17,10 @@ struct WideBf16Tile : WideTile {
     auto& all = reinterpret_cast<float (&)[2 * kCount]>(sums);
     pin(all);
     wgmma_fence();
-    add_block(all, rows_descriptor(step.stage), descriptor(shared_address(step.stage.bytes)));
+    add_block(all, rows_descriptor(step.stage), descriptor(step.stage.address()));
     wgmma_commit_and_wait();
     pin(all);
-    step.release();
+    step.slot.release();
   }
 };
 
@@ -40,21 +39,16 @@ struct NarrowBf16Tile : NarrowTile<kRows> {
     }
     wgmma_commit_and_wait();
     pin(sums[0]), pin(sums[1]);
-    step.release();
+    step.slot.release();
   }
 };
 
-/// `kZeros` is whether the weights have zero points of their own.
-template <class F, bool kZeros>
 struct Bf16Tiles {
-  static constexpr Format kFormat = F::kFormat;
-  static constexpr bool kA8 = false;
-  static constexpr bool kStagesScales = stages_scales<F, kZeros>(kMaxStagedRows);
+  using Codes = core::Bf16;
+  static constexpr Arithmetic kArithmetic{Format::bf16, Format::bf16};
+  using Heights = std::integer_sequence<int, 16, 32, 64, kTileRows>;
   template <int kRows>
-  using Tile = std::conditional_t<
-      kFormat == Format::bf16,
-      std::conditional_t<kRows == kTileRows, WideBf16Tile, NarrowBf16Tile<kRows>>,
-      ExpandingTile<F, kZeros, kRows>>;
+  using Tile = std::conditional_t<kRows == kTileRows, WideBf16Tile, NarrowBf16Tile<kRows>>;
 };
 
 }  // namespace octomoe::cuda::sm90

@@ -1,28 +1,16 @@
-// The tile for up to `kRows` rows. Weights take wgmma's 64-row side, which alone can come from
-// registers, and the rows its narrow side: three rows pad to 16, not 128.
-//
-// Each warpgroup multiplies two sets of 64 weight rows. For gate/up they are the same features of
-// each half. For down they are the even and the odd eights of one half, which leaves each warp with
-// 32 consecutive outputs.
+// The swapped tile for weights of 8 bits or more. A warp takes its weight rows in their own order.
 #pragma once
 
-#include "cuda/sm90/shared.cuh"
-#include "cuda/sorted/intermediates.cuh"
+#include "cuda/sm90/tiles/swapped.cuh"
 
 namespace octomoe::cuda::sm90 {
 
 template <int kRows>
-struct NarrowTile {
-  static constexpr int kCount = kRows / 2;
+struct NarrowTile : SwappedTile<kRows> {
+  using Swapped = SwappedTile<kRows>;
+  using Swapped::down, Swapped::kCount, Swapped::row, Swapped::sums, Swapped::warp;
+  using Swapped::Swapped;
 
-  int warp;  ///< Among the math warps.
-  bool down;
-  float sums[2][kCount] = {};
-
-  __device__ __forceinline__ explicit NarrowTile(const Start& start)
-      : warp(start.warp), down(start.phase == Phase::down) {}
-
-  __device__ __forceinline__ int row(int i) const { return i / 4 * 8 + 2 * lane_in_quad() + i % 2; }
   __device__ __forceinline__ int output(int set, int i) const {
     return first_output(set) + quad_index() + i / 2 % 2 * (down ? 16 : 8);
   }
@@ -33,30 +21,30 @@ struct NarrowTile {
   }
 
   /// For weights that wgmma reads where they are.
-  __device__ __forceinline__ uint2 weights_descriptor(const Stage& stage, int set) const {
+  __device__ __forceinline__ uint2 weights_descriptor(Stage stage, int set) const {
     const int first = down ? warp / 4 * kHalfOutputs + set * 8 : set * kHalfOutputs + warp / 4 * 64;
-    return descriptor(shared_address(stage.bytes) + first * kPanelBytes, down ? 2048 : 1024);
+    return descriptor(stage.address() + first * kPanelBytes, down ? 2048 : 1024);
   }
-  __device__ __forceinline__ static uint2 rows_descriptor(const Stage& stage) {
-    return descriptor(shared_address(stage.bytes) + Stage::panel(0));
+  __device__ __forceinline__ static uint2 rows_descriptor(Stage stage) {
+    return descriptor(stage.address() + Stage::kPanel);
   }
 
   /// A row's features lie in all eight warps, so they meet in shared memory for its maximum.
   template <Format kFormat>
-  __device__ __forceinline__ void store_codes(const Activations& h, Shared& shared,
+  __device__ __forceinline__ void store_codes(const Activations& h, Transposed& transposed,
                                               const Item& item, int block) const {
 #pragma unroll
     for (int first = 0; first < kRows; first += kTransposeRows) {
 #pragma unroll
       for (int i = first / 2; i < (first + kTransposeRows) / 2; ++i) {
-        shared.transposed[row(i) - first][output(0, i)] = sums[0][i];
+        transposed[row(i) - first][output(0, i)] = sums[0][i];
       }
       sync_math_warps();  // The rows are complete.
       const int own_row = warp * 2 + lane_index() / 16;
       const int col = lane_index() % 16 * 8;
       Octet values;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = shared.transposed[own_row][col + i];
+      for (int i = 0; i < 8; ++i) values[i] = transposed[own_row][col + i];
       const QuantizedOctet<kFormat> quantized = quantize_block<kFormat>(values);
       sync_math_warps();  // They have been read.
 
@@ -84,18 +72,7 @@ struct NarrowTile {
   template <Format kFormat>
   __device__ __forceinline__ void store_partials(const Buffers& buffers, const Item& item,
                                                  int first_output, std::uint64_t policy) const {
-    std::uint16_t* target = buffers.partials + first_output + warp * kPartialRun + quad_index() * 4;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i / 2 % 2 != 0 || row(i) >= item.rows) continue;
-      store(target + std::int64_t{item.first_row + row(i)} * buffers.partial_stride,
-            pack_partials<kFormat>(sums[0][i], sums[1][i], sums[0][i + 2], sums[1][i + 2]), policy);
-    }
-  }
-
- private:
-  __device__ __forceinline__ static void sync_math_warps() {
-    asm volatile("bar.sync 1, %0;" ::"n"(kMathWarps * kWarp) : "memory");
+    this->template store_partials_of<kFormat>(quad_index(), buffers, item, first_output, policy);
   }
 };
 

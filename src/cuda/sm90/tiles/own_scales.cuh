@@ -1,13 +1,11 @@
-// The scales and zero points of the four weight rows that a lane expands, two in each set. Where
-// they have no room in a stage, the lane reads them itself, a stage ahead.
+// The scales and zero points of the four rows of 8-bit weights that a lane expands, two in each
+// set. They may lie anywhere, so the lane reads them itself, a stage ahead.
 #pragma once
 
-#include "cuda/formats/expander.cuh"
-#include "cuda/sm90/shared.cuh"
+#include "cuda/formats/codec.cuh"
+#include "cuda/sm90/tiles/swapped.cuh"
 
 namespace octomoe::cuda::sm90 {
-
-inline constexpr int kOwnRows = 4;
 
 /// If the compiler knew that a value is narrow, it would wait for it, to pack it with another.
 template <class Bits>
@@ -17,24 +15,10 @@ __device__ __forceinline__ std::uint32_t load_word(const Bits* source) {
   return word;
 }
 
-/// Calls visit with an unsigned integer as wide as such a scale.
-template <class Visit>
-__device__ __forceinline__ void with_scale_bits(DType type, Visit visit) {
-  if (type == DType::fp32) {
-    visit(std::uint32_t{});
-  } else if (type == DType::e8m0) {
-    visit(std::uint8_t{});
-  } else {
-    visit(std::uint16_t{});
-  }
-}
-
-/// A stage is `kSteps` steps. Gate and up lay out their scales alike, so only where they start
-/// differs between the sets.
-template <class F, bool kZeros, int kSteps>
+/// Gate and up lay out their scales alike, so only where they start differs between the sets.
+template <class F, bool kZeros>
 class OwnScales {
-  static constexpr int kCols = Arithmetic{F::kFormat, false}.step_cols();
-  static constexpr int kCount = kSteps * kOwnRows;
+  static constexpr int kCols = 64;  ///< In a step.
 
  public:
   /// tile_row(i) is the lane's ith row within the tile.
@@ -56,65 +40,51 @@ class OwnScales {
     fetch();
   }
 
-  /// Gives those of this stage, and starts reading the next's. `rescale` is as in Lifts.
-  template <class Rescale>
-  __device__ __forceinline__ void take(const Stage&,
-                                       Expander<F, kZeros> (&expanders)[kSteps][kOwnRows],
-                                       Rescale rescale) {
-    lifts_.convert(scale_bits_, scale_type(), rescale);
+  /// Gives those of this stage, and starts reading the next's.
+  __device__ __forceinline__ void take(Expander<F, kZeros> (&expanders)[kOwnRows]) {
+    ScaleConverter<F, kOwnRows>().convert(scale_bits_, first_->scales.dtype);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const unsigned shift = zero_shifts_ >> i % kOwnRows * 8 & 4;
-      expanders[i / kOwnRows][i % kOwnRows] = {
-          scale_bits_[i], kZeros ? zero_bytes_[i] >> shift & first_->zero_mask() : F::kZero};
+    for (int i = 0; i < kOwnRows; ++i) {
+      const unsigned shift = zero_shifts_ >> i * 8 & 4;
+      expanders[i] = {scale_bits_[i],
+                      kZeros ? zero_bytes_[i] >> shift & first_->zero_mask() : F::kZero};
     }
-    col_ += kSteps * kCols;
+    col_ += kCols;
     fetch();
   }
 
-  /// What row i's sums still lack.
-  __device__ __forceinline__ float rest(int i) const { return lifts_.rest(i); }
-
  private:
   __device__ __forceinline__ const core::Matrix& matrix(int i) const {
-    return i % kOwnRows < 2 ? *first_ : *second_;
-  }
-
-  __device__ __forceinline__ DType scale_type() const {
-    return scale_type_of<F>(first_->scales.dtype);
+    return i < 2 ? *first_ : *second_;
   }
 
   __device__ __forceinline__ void fetch() {
-    unsigned blocks[kSteps];
+    const unsigned block = first_->scales.col_block(min(col_, first_->cols - 1));
+    const DType type = first_->scales.dtype;
+    visit_scale_type(type == DType::fp16 ? DType::bf16 : type, [&]<class Type>(Type) {
+      using Bits = Type::Bits;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      blocks[step] = first_->scales.col_block(min(col_ + step * kCols, first_->cols - 1));
-    }
-    const auto index = [&](const unsigned (&rows)[kOwnRows], unsigned col_stride, int i) {
-      return rows[i % kOwnRows] + blocks[i / kOwnRows] * col_stride;
-    };
-    with_scale_bits(scale_type(), [&]<class Bits>(Bits) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        scale_bits_[i] = load_word(static_cast<const Bits*>(matrix(i).scales.data) +
-                                   index(scale_index_, first_->scales.col_stride, i));
+      for (int i = 0; i < kOwnRows; ++i) {
+        scale_bits_[i] =
+            load_word(static_cast<const Bits*>(matrix(i).scales.data) +
+                      (scale_index_[i] + block * static_cast<unsigned>(first_->scales.col_stride)));
       }
     });
 #pragma unroll
-    for (int i = 0; kZeros && i < kCount; ++i) {
+    for (int i = 0; kZeros && i < kOwnRows; ++i) {
       zero_bytes_[i] =
-          load_word(matrix(i).zeros.data + index(zero_index_, first_->zeros.col_stride, i));
+          load_word(matrix(i).zeros.data +
+                    (zero_index_[i] + block * static_cast<unsigned>(first_->zeros.col_stride)));
     }
   }
 
   const core::Matrix* first_;
   const core::Matrix* second_;
   int col_;
-  Lifts<F, kOwnRows> lifts_;
   unsigned scale_index_[kOwnRows];
-  std::uint32_t scale_bits_[kCount];
+  std::uint32_t scale_bits_[kOwnRows];
   unsigned zero_index_[kOwnRows] = {};
-  unsigned zero_bytes_[kCount] = {};
+  unsigned zero_bytes_[kOwnRows] = {};
   unsigned zero_shifts_ = 0;  ///< A byte for each row.
 };
 

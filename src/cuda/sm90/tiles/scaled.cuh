@@ -3,6 +3,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "cuda/sm90/tiles/narrow.cuh"
 #include "cuda/sm90/tiles/wide.cuh"
@@ -39,12 +40,11 @@ struct WideScaledTile : WideTile {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       wgmma_fence();
-      multiply_step<kFormat>(
-          products, rows,
-          descriptor(shared_address(step.stage.bytes) + half * kHalfOutputs * kPanelBytes));
+      multiply_step<kFormat>(products, rows,
+                             descriptor(step.stage.address() + half * kHalfOutputs * kPanelBytes));
       wgmma_commit_and_wait();
       pin(products);
-      if (half == 1) step.release();
+      if (half == 1) step.slot.release();
       // Tying the scales to a product keeps ptxas from scaling between the wgmmas, where it stalls
       // them.
       const unsigned tie = core::bit_cast<unsigned>(products[0]) & opaque_zero();
@@ -93,7 +93,7 @@ struct NarrowScaledTile : NarrowTile<kRows> {
     pin(scales[0]);
     pin(scales[1]);
     wgmma_commit_and_wait();
-    step.release();
+    step.slot.release();
 #pragma unroll
     for (int set = 0; set < 2; ++set) {
       pin(products[set]);
@@ -105,14 +105,14 @@ struct NarrowScaledTile : NarrowTile<kRows> {
   }
 };
 
-template <Format kWeights>
+template <class F>
 struct ScaledTiles {
-  static constexpr Format kFormat = kWeights;
-  static constexpr bool kA8 = kFormat != Format::fp16;
-  static constexpr bool kStagesScales = false;
+  using Codes = F;
+  static constexpr Arithmetic kArithmetic{F::kFormat, F::kFormat};
+  using Heights = std::integer_sequence<int, 16, 32, 64, kTileRows>;
   template <int kRows>
-  using Tile = std::conditional_t<kRows == kTileRows, WideScaledTile<kFormat>,
-                                  NarrowScaledTile<kFormat, kRows>>;
+  using Tile = std::conditional_t<kRows == kTileRows, WideScaledTile<F::kFormat>,
+                                  NarrowScaledTile<F::kFormat, kRows>>;
 };
 
 }  // namespace octomoe::cuda::sm90

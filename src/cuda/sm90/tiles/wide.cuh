@@ -22,12 +22,12 @@ struct WideTile {
     return half * kHalfOutputs + i / 4 * 8 + 2 * lane_in_quad() + i % 2;
   }
 
-  __device__ __forceinline__ uint2 rows_descriptor(const Stage& stage) const {
-    return descriptor(shared_address(stage.bytes) + Stage::panel(0) + warp / 4 * 64 * kPanelBytes);
+  __device__ __forceinline__ uint2 rows_descriptor(Stage stage) const {
+    return descriptor(stage.address() + Stage::kPanel + warp / 4 * 64 * kPanelBytes);
   }
 
   template <Format kFormat>
-  __device__ __forceinline__ void store_codes(const Activations& h, Shared&, const Item& item,
+  __device__ __forceinline__ void store_codes(const Activations& h, Transposed&, const Item& item,
                                               int block) const {
 #pragma unroll
     for (int first = 0; first < 4; first += 2) {  // The lane's two rows.

@@ -1,0 +1,72 @@
+// How the Hopper kernels expand a format's codes, exactly and in registers.
+//
+// A dot product ignores the order of its terms. So a lane takes 16 consecutive bytes of a row and
+// pairs their codes as is cheapest, the activations are put in that order, and no weight is
+// repacked.
+//
+// Each format's file specialises Codec, with
+//
+//   scale_type(given)    the type of its scales, as a constant if it has only one
+//   Scales<kRows>        convert() turns scales into what ToBf16 takes, and rest(row) is the factor
+//                        that the row's sums then still lack. Four-bit formats' scales pass through
+//                        widen() first, as they are read.
+//   ToBf16<kZeros>       made from a scale and a zero point; pair(words, i) is two scaled weights
+//   unscaled(words, i, offset)   with 8 bits or more: two weights, for scaling their sum instead
+//   ToFp8<kRows>         with four bits, if they can meet FP8 activations: see
+//                        sm90/tiles/four_bit_fp8.cuh
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/layer.h"
+#include "cuda/ptx/bits.cuh"
+#include "cuda/rows/octet.cuh"
+
+namespace octomoe::cuda {
+
+template <class F>
+struct Codec;
+
+/// `kZeros` is whether the matrix has zero points of its own.
+template <class F, bool kZeros>
+using Expander = Codec<F>::template ToBf16<kZeros>;
+
+template <class F, int kRows>
+using ScaleConverter = Codec<F>::template Scales<kRows>;
+
+template <class F>
+concept HasGlobalScale = requires { requires F::kGlobalScale; };
+
+/// core::scale_from_bits without a branch. Bits above the scale's own are ignored.
+__device__ __forceinline__ float scale_from_word(std::uint32_t bits, DType type) {
+  const bool e8m0 = type == DType::e8m0;
+  const std::uint32_t moved = type == DType::bf16 ? bits << 16 : e8m0 ? bits << 24 >> 1 : bits;
+  const float half = core::fp16_to_float(static_cast<std::uint16_t>(bits));
+  const float value = __uint_as_float(max(moved, e8m0 ? __float_as_uint(0x1p-127F) : 0U));
+  return type == DType::fp16 ? half : value;
+}
+
+template <DType kType>
+struct ScaleType {
+  static constexpr DType kValue = kType;
+  using Bits =
+      std::conditional_t<kType == DType::fp32, std::uint32_t,
+                         std::conditional_t<kType == DType::e8m0, std::uint8_t, std::uint16_t>>;
+};
+
+/// Calls visit(an object of that ScaleType).
+template <class Visit>
+__device__ __forceinline__ void visit_scale_type(DType type, Visit visit) {
+  if (type == DType::bf16) {
+    visit(ScaleType<DType::bf16>{});
+  } else if (type == DType::fp16) {
+    visit(ScaleType<DType::fp16>{});
+  } else if (type == DType::fp32) {
+    visit(ScaleType<DType::fp32>{});
+  } else {
+    visit(ScaleType<DType::e8m0>{});
+  }
+}
+
+}  // namespace octomoe::cuda

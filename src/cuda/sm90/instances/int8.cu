@@ -1,0 +1,14 @@
+#include "cuda/formats/int8.cuh"
+#include "cuda/sm90/gemm.cuh"
+#include "cuda/sm90/tiles/eight_bit_bf16.cuh"
+#include "cuda/sm90/tiles/scaled.cuh"
+
+namespace octomoe::cuda::sm90 {
+
+template <>
+void gemm<core::Int8>(const Queue& queue, const GemmParams& params) {
+  if (params.arithmetic.a8()) return launch_gemm<ScaledTiles<core::Int8>>(queue, params);
+  launch_gemm<EightBitBf16Tiles<core::Int8>>(queue, params);
+}
+
+}  // namespace octomoe::cuda::sm90

@@ -1,0 +1,14 @@
+#include "cuda/formats/mxfp4.cuh"
+#include "cuda/sm90/gemm.cuh"
+#include "cuda/sm90/tiles/four_bit_bf16.cuh"
+#include "cuda/sm90/tiles/four_bit_fp8.cuh"
+
+namespace octomoe::cuda::sm90 {
+
+template <>
+void gemm<core::Mxfp4>(const Queue& queue, const GemmParams& params) {
+  if (params.arithmetic.a8()) return launch_gemm<FourBitFp8Tiles<core::Mxfp4>>(queue, params);
+  launch_gemm<FourBitBf16Tiles<core::Mxfp4>>(queue, params);
+}
+
+}  // namespace octomoe::cuda::sm90

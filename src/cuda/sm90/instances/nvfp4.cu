@@ -1,0 +1,12 @@
+#include "cuda/formats/nvfp4.cuh"
+#include "cuda/sm90/gemm.cuh"
+#include "cuda/sm90/tiles/four_bit_bf16.cuh"
+
+namespace octomoe::cuda::sm90 {
+
+template <>
+void gemm<core::Nvfp4>(const Queue& queue, const GemmParams& params) {
+  launch_gemm<FourBitBf16Tiles<core::Nvfp4>>(queue, params);
+}
+
+}  // namespace octomoe::cuda::sm90
