@@ -55,7 +55,7 @@ bool may_decode(const core::Layer& layer, const Gpu& gpu) {
 bool decode_is_as_fast(const core::Layer& layer, const Workhorse& other, int tokens, int top_k) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
   // They expand four-bit weights more slowly, which outweighs their start from about here.
-  constexpr double kMostFourBitWeights = 3e8;
+  constexpr double kMostFourBitWeights = 3.2e8;
   const double used =
       std::min(static_cast<double>(slots) / static_cast<double>(layer.subset.total), 1.0);
   const double weights = 3 * used * layer.experts() * layer.hidden() * layer.intermediate();

@@ -47,6 +47,17 @@ __device__ __forceinline__ void cp_async_8(std::uint32_t target, const void* sou
                : "memory");
 }
 
+/// Ends a group of this thread's copies.
+__device__ __forceinline__ void cp_async_commit() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits for all its groups but the last `kPending`.
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 /// Waits for all this thread's copies.
 __device__ __forceinline__ void cp_async_wait_all() {
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -10,15 +10,14 @@ namespace octomoe::cuda::stream {
 
 class DownJobs {
  public:
-  __device__ __forceinline__ DownJobs(const Params& params, int groups)
+  __device__ __forceinline__ DownJobs(const Params& params, int groups, Team team)
       : params_(&params),
         groups_(groups),
         tiles_(groups == 0 ? 0 : params.own_share(params.tiles)),
-        tile_step_(params.stream.teams() / max(groups, 1)),
-        group_step_(params.stream.teams() - tile_step_ * groups) {
-    const int team = math_warp() >> params.stream.team_shift;
-    tile_ = team / max(groups, 1);
-    group_ = team - tile_ * groups;
+        tile_step_(team.count / max(groups, 1)),
+        group_step_(team.count - tile_step_ * groups) {
+    tile_ = team.index / max(groups, 1);
+    group_ = team.index - tile_ * groups;
   }
 
   /// The first output of the block's tile number `tile`.
@@ -50,6 +49,7 @@ class DownJobs {
 };
 
 /// Writes the outputs of `tiles` tiles, whose entries are [tile][slot][warp of the team].
+template <class Weights>
 __device__ __forceinline__ void combine_tiles(const Params& params, const Shared& shared,
                                               int first_tile, int tiles, int live_tokens) {
   const core::Batch& batch = params.batch;
@@ -61,7 +61,7 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
   const unsigned count = (batch.combine ? batch.tokens : batch.slots()) * kTileOutputs
                          << tile_shift;
 #pragma unroll 1
-  for (unsigned index = threadIdx.x; index < count; index += kMathThreads) {
+  for (unsigned index = threadIdx.x; index < count; index += kMathThreads<Weights>) {
     const int tile = index / kTileOutputs & ((1 << tile_shift) - 1);
     const int out_row = index / kTileOutputs >> tile_shift;
     const int output = DownJobs::first_output(params, first_tile + tile) + index % kTileOutputs;
@@ -90,62 +90,46 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
 
 /// Every block of gate_up has started, or this one could not have, so the cue will come.
 /// The wait is bounded all the same, in case the caller lets something else write the workspace.
+template <class Weights>
 __device__ __forceinline__ void await_cue(const Params& params) {
-  if (threadIdx.x == kMathThreads) {
+  if (threadIdx.x == kMathThreads<Weights>) {
 #pragma unroll 1
     for (int polls = 1 << 14; polls > 0 && params.cues[blockIdx.x] != Cue::go; --polls) {
       __nanosleep(100);
     }
   }
-  asm volatile("bar.sync 2, %0;" ::"n"(kThreads - kMathThreads) : "memory");
-}
-
-__device__ __forceinline__ void sync_math_warps() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kMathThreads) : "memory");
+  asm volatile("bar.sync 2, %0;" ::"n"(kMathThreads<Weights>) : "memory");
 }
 
 template <class Weights>
-__global__ void __maxnreg__(kDownRegisters<Weights>)
-    down_kernel(const __grid_constant__ Params params) {
-  const Shared shared(params.layout);
-  const core::Layer& layer = params.layer;
-  const core::Batch& batch = params.batch;
-  const Stream& stream = params.stream;
-  const Groups& groups = shared.groups;
-  const Source down{layer.down, params.runs[0]};
-  warm_up<Weights>(params);
-  shared.rings.init(stream);
-  groups.reset(layer.experts());
-  // The last warps fetch these, while the first fetch the ids.
-#pragma unroll 1
-  for (int slot = blockDim.x - 1 - threadIdx.x; slot < batch.slots(); slot += blockDim.x) {
-    shared.weights[slot] =
-        batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot)).output;
-  }
-  groups.find(layer.subset, batch, stream.group_width);
-  const int live_tokens = batch.live();
-  DownJobs jobs(params, *groups.count);
+__device__ __forceinline__ void sync_math_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kMathThreads<Weights>) : "memory");
+}
 
-  if (split_roles<Weights, kDownRegisters<Weights>>()) {
-    LoaderWarp<Weights, DownJobs> loader(stream, shared.rings, groups, down, down, layer.experts());
-    await_cue(params);
-    loader.fetch_early(jobs);
-    pdl_wait_and_trigger();
-    loader.run(jobs, stream.depth);
-    return;
-  }
+__device__ __forceinline__ void prefetch_biases(const Params& params, const Shared& shared) {
+  const core::Layer& layer = params.layer;
+  const Groups& groups = shared.groups;
   const int own_tiles = params.own_share(params.tiles);
 #pragma unroll 1
   for (int tile = 0; layer.down.bias && threadIdx.x < *groups.count && tile < own_tiles; ++tile) {
     prefetch_bias(layer.down, groups.expert[threadIdx.x], DownJobs::first_output(params, tile));
   }
-  pdl_wait_and_trigger();
+}
 
-  Multiplier<Weights, true> warp(stream, shared.rings, down, down);
-  const int part = math_warp() & (stream.team_warps() - 1);
+/// What a math warp does once h exists.
+template <class Weights, class Ring>
+__device__ __forceinline__ void multiply_down(const Params& params, const Shared& shared,
+                                              DownJobs jobs, int live_tokens, Ring& ring) {
+  const core::Batch& batch = params.batch;
+  const Stream& stream = params.stream;
+  const Groups& groups = shared.groups;
+  const Source down{params.layer.down, params.runs[0]};
+  const int own_tiles = params.own_share(params.tiles);
+  Multiplier<Weights, true, Ring> warp(stream, ring, down, down);
+  const int part = math_warp<Weights>() & (stream.team_warps() - 1);
 #pragma unroll 1
   for (int first = 0; first < own_tiles; first += params.round) {
-    if (first != 0) sync_math_warps();  // The entries are free again.
+    if (first != 0) sync_math_warps<Weights>();  // The entries are free again.
 #pragma unroll 1
     for (; !jobs.done() && jobs.tile() < first + params.round; jobs.next()) {
       const Sums sums =
@@ -158,8 +142,52 @@ __global__ void __maxnreg__(kDownRegisters<Weights>)
         if (slot >= 0) sums.store(i, shared.entries[entry]);
       }
     }
-    sync_math_warps();  // The entries are complete.
-    combine_tiles(params, shared, first, min(params.round, own_tiles - first), live_tokens);
+    sync_math_warps<Weights>();  // The entries are complete.
+    combine_tiles<Weights>(params, shared, first, min(params.round, own_tiles - first),
+                           live_tokens);
+  }
+}
+
+template <class Weights>
+__global__ void __maxnreg__(kDownRegisters<Weights>)
+    down_kernel(const __grid_constant__ Params params) {
+  const Shared shared(params.layout);
+  const core::Layer& layer = params.layer;
+  const core::Batch& batch = params.batch;
+  const Stream& stream = params.stream;
+  const Groups& groups = shared.groups;
+  const Source down{layer.down, params.runs[0]};
+  warm_up<Weights>(params);
+  shared.rings.init<Weights>(stream);
+  groups.reset(layer.experts());
+  // The last warps fetch these, while the first fetch the ids.
+#pragma unroll 1
+  for (int slot = blockDim.x - 1 - threadIdx.x; slot < batch.slots(); slot += blockDim.x) {
+    shared.weights[slot] =
+        batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot)).output;
+  }
+  groups.find(layer.subset, batch, stream.group_width);
+  const int live_tokens = batch.live();
+  const DownJobs jobs(params, *groups.count, Team::of<Weights>(stream));
+
+  if constexpr (Weights::kLoadsItself) {
+    const Fetcher<Weights, DownJobs> fetcher(stream, groups, down, down, jobs);
+    OwnRing<Weights, DownJobs>::fetch_early(stream, shared.rings, fetcher);
+    prefetch_biases(params, shared);
+    pdl_wait_and_trigger();
+    OwnRing<Weights, DownJobs> ring(stream, shared.rings, fetcher, true);
+    multiply_down<Weights>(params, shared, jobs, live_tokens, ring);
+  } else if (split_roles<Weights, kDownRegisters<Weights>>()) {
+    LoaderWarp<Weights, DownJobs> loader(stream, shared.rings, groups, down, down, layer.experts());
+    await_cue<Weights>(params);
+    loader.fetch_early(jobs);
+    pdl_wait_and_trigger();
+    loader.run(jobs, stream.depth);
+  } else {
+    prefetch_biases(params, shared);
+    pdl_wait_and_trigger();
+    Cursor<Weights> ring(stream, shared.rings);
+    multiply_down<Weights>(params, shared, jobs, live_tokens, ring);
   }
 }
 

@@ -9,9 +9,10 @@ namespace octomoe::cuda::stream {
 
 class GateUpJobs {
  public:
-  __device__ __forceinline__ GateUpJobs(const Params& params, int groups)
+  __device__ __forceinline__ GateUpJobs(const Params& params, int groups, Team team)
       : params_(&params),
-        index_((math_warp() >> params.stream.team_shift) * params.blocks + blockIdx.x),
+        teams_(team.count),
+        index_(team.index * params.blocks + blockIdx.x),
         end_(groups * params.tiles) {}
 
   __device__ bool done() const { return index_ >= end_; }
@@ -20,10 +21,11 @@ class GateUpJobs {
     const int tile = params_->tiles.remainder(index_);
     return (params_->layer.activation.gated ? tile : 2 * tile + set) * kSetOutputs;
   }
-  __device__ void next() { index_ += params_->stream.teams() * params_->blocks; }
+  __device__ void next() { index_ += teams_ * params_->blocks; }
 
  private:
   const Params* params_;
+  int teams_;
   int index_;
   int end_;
 };
@@ -38,7 +40,7 @@ __device__ __forceinline__ void store_activations(const Params& params, int expe
   if (batch.weight_on != WeightOn::output) {
     factors = batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot));
   }
-  const core::ExpertActivation activation = unhoisted(layer.activation, slot).of(expert);
+  const core::ExpertActivation activation = layer.activation.of(expert);
 #pragma unroll 1
   for (int set = activation.gated ? 1 : 0; set < 2;
        ++set, feature += kSetOutputs, sums.x = sums.y) {
@@ -71,36 +73,18 @@ __device__ __forceinline__ void prefetch_inputs(const Params& params) {
   if (col < stream.cols) prefetch_line(stream.activations + token * stream.activation_stride + col);
 }
 
-template <class Weights>
-__global__ void __maxnreg__(kGateUpRegisters)
-    gate_up_kernel(const __grid_constant__ Params params) {
-  const Shared shared(params.layout);
+/// What a math warp does.
+template <class Weights, class Ring>
+__device__ __forceinline__ void multiply_gate_up(const Params& params, const Shared& shared,
+                                                 GateUpJobs jobs, Ring& ring) {
   const core::Layer& layer = params.layer;
   const Stream& stream = params.stream;
   const Groups& groups = shared.groups;
-  warm_up<Weights>(params);
-  const Source gate{layer.gate, params.runs[0]};
-  const Source source{own_set() == 0 ? layer.gate : layer.up, params.runs[own_set()]};
-  shared.rings.init(stream);
-  groups.reset(layer.experts());
-  prefetch_inputs(params);
-  pdl_wait();
-  if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::wait;
-  groups.find(layer.subset, params.batch, stream.group_width);
-  GateUpJobs jobs(params, *groups.count);
-  if (split_roles<Weights, kGateUpRegisters>()) {
-    pdl_trigger();
-    LoaderWarp<Weights, GateUpJobs>(stream, shared.rings, groups, source, gate, layer.experts())
-        .run(jobs, 0);
-    if (threadIdx.x == kMathThreads) params.cues[blockIdx.x] = Cue::go;
-    return;
-  }
-  pdl_trigger();
-
-  Multiplier<Weights, false> warp(stream, shared.rings, gate, {layer.up, params.runs[1]});
-  const int team = math_warp() >> stream.team_shift;
+  Multiplier<Weights, false, Ring> warp(stream, ring, {layer.gate, params.runs[0]},
+                                        {layer.up, params.runs[1]});
+  const int team = math_warp<Weights>() >> stream.team_shift;
   const int team_threads = kWarp << stream.team_shift;
-  const int part = math_warp() & (stream.team_warps() - 1);
+  const int part = math_warp<Weights>() & (stream.team_warps() - 1);
 
 #pragma unroll 1
   for (int turn = 0; !jobs.done(); jobs.next(), ++turn) {
@@ -138,6 +122,42 @@ __global__ void __maxnreg__(kGateUpRegisters)
       store_activations<typename Weights::Codes>(params, groups.expert[jobs.group()], slot,
                                                  jobs.first_row(0) + row, total);
     }
+  }
+}
+
+template <class Weights>
+__global__ void __maxnreg__(kGateUpRegisters<Weights>)
+    gate_up_kernel(const __grid_constant__ Params params) {
+  const Shared shared(params.layout);
+  const core::Layer& layer = params.layer;
+  const Stream& stream = params.stream;
+  const Groups& groups = shared.groups;
+  warm_up<Weights>(params);
+  const Source gate{layer.gate, params.runs[0]};
+  const Source source{own_set() == 0 ? layer.gate : layer.up, params.runs[own_set()]};
+  shared.rings.init<Weights>(stream);
+  groups.reset(layer.experts());
+  prefetch_inputs(params);
+  pdl_wait();
+  // Four-bit weights leave the memory time to spare for down's.
+  const bool gives_cue = threadIdx.x == kThreads<Weights> / 2;
+  if (gives_cue) params.cues[blockIdx.x] = Weights::kLoadsItself ? Cue::go : Cue::wait;
+  groups.find(layer.subset, params.batch, stream.group_width);
+  const GateUpJobs jobs(params, *groups.count, Team::of<Weights>(stream));
+  if constexpr (Weights::kLoadsItself) {
+    pdl_trigger();
+    OwnRing<Weights, GateUpJobs> ring(stream, shared.rings, {stream, groups, source, gate, jobs},
+                                      false);
+    multiply_gate_up<Weights>(params, shared, jobs, ring);
+  } else if (split_roles<Weights, kGateUpRegisters<Weights>>()) {
+    pdl_trigger();
+    LoaderWarp<Weights, GateUpJobs>(stream, shared.rings, groups, source, gate, layer.experts())
+        .run(jobs, 0);
+    if (gives_cue) params.cues[blockIdx.x] = Cue::go;
+  } else {
+    pdl_trigger();
+    Cursor<Weights> ring(stream, shared.rings);
+    multiply_gate_up<Weights>(params, shared, jobs, ring);
   }
 }
 

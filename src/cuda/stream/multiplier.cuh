@@ -1,6 +1,7 @@
 // The math warps of both decode GEMMs, on mma.sync.
 #pragma once
 
+#include "cuda/formats/codec.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/stream/ring.cuh"
 
@@ -62,18 +63,22 @@ __device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const 
   for (int i = 0; i < 4; ++i) sums.values[i] += weights.scale(i / 2) * products[i];
 }
 
-/// A math warp. `kOrdered` is whether the activations are already in the order of the codes.
-template <class Weights, bool kOrdered>
+/// A math warp. `kOrdered` is whether the activations are already in the order of the codes, and
+/// `Ring` is a Cursor or an OwnRing.
+template <class Weights, bool kOrdered, class Ring>
 class Multiplier {
   using Codes = Weights::Codes;
   static constexpr bool kInterleaves = Codes::kBits == 4 && !kOrdered;
 
+  /// Refilling a stage with zero points leaves no registers for the second step.
+  static constexpr bool kReleasesLate = requires { requires Weights::kZeros; };
+
  public:
   /// Each job's two sets are from those matrices.
-  __device__ __forceinline__ Multiplier(const Stream& stream, const Rings& rings, Source first,
+  __device__ __forceinline__ Multiplier(const Stream& stream, Ring& ring, Source first,
                                         Source second)
       : stream_(stream),
-        cursor_(stream, rings),
+        ring_(ring),
         first_(first),
         second_(second),
         reader_(Job{{first, second}, 0, {}}) {}
@@ -92,18 +97,19 @@ class Multiplier {
     int col = first_col(stream_);
 #pragma unroll 1
     do {
-      const Stage stage = cursor_.stage();
-      cursor_.slot().template wait<Proxy::generic>(cursor_.parity());
+      const Stage stage = ring_.stage();
+      ring_.wait();
       const typename Weights::Factors factors(reader_, first_.matrix, stage, col);
       add_step<Codes, kInterleaves>(sums, typename Weights::Step(factors, stage, 0),
                                     {stage.rows, row, 0}, stream_.row_type);
       const typename Weights::Step weights(factors, stage, 1);
       const RowStep rows(stage.rows, row, 1);
-      cursor_.slot().release();
+      if (!kReleasesLate) ring_.release();
       if (Codes::kBits != 4 || col + kStepCols < stream_.cols) {
         add_step<Codes, kInterleaves>(sums, weights, rows, stream_.row_type);
       }
-      cursor_.advance();
+      if (kReleasesLate) ring_.release();
+      ring_.advance();
       col += stream_.team_cols();
     } while (col < stream_.cols);
     sums.scale(global.x, global.y);
@@ -112,7 +118,7 @@ class Multiplier {
 
  private:
   const Stream& stream_;
-  Cursor<Weights> cursor_;
+  Ring& ring_;
   Source first_;
   Source second_;
   Weights::Reader reader_;

@@ -10,17 +10,23 @@
 
 #include "cuda/stream/loader.cuh"
 #include "cuda/stream/multiplier.cuh"
+#include "cuda/stream/own_ring.cuh"
+#include "cuda/stream/weights.cuh"
 
 namespace octomoe::cuda::stream {
 
 inline constexpr int kTileOutputs = 2 * kSetOutputs;
 
 /// For each thread. Together they fill a multiprocessor, and two blocks of gate_up do not fit on
-/// one.
-inline constexpr int kGateUpRegisters = 72;
-/// A step that needs more keeps the two blocks apart, as stages of 16-bit weights do anyway.
+/// one. A step that needs more keeps the two blocks apart, as stages of 16-bit weights do anyway.
 template <class Weights>
-inline constexpr int kDownRegisters = Weights::kLargeStep ? kGateUpRegisters : 56;
+inline constexpr int kGateUpRegisters = Weights::kLoadsItself         ? 88
+                                        : Weights::Codes::kBits == 16 ? 80
+                                                                      : 72;
+template <class Weights>
+inline constexpr int kDownRegisters = Weights::kLoadsItself                        ? 80
+                                      : requires { requires Weights::kLargeStep; } ? 72
+                                                                                   : 56;
 
 /// Where a block's arrays start in its shared memory, whose size depends on the batch.
 struct SharedLayout {
@@ -91,7 +97,8 @@ __device__ __forceinline__ void warm_up(const Params& params) {
   constexpr int kBytes = sizeof(Params) - (Weights::Codes::kBits == 4 ? 0 : sizeof(params.runs));
   constexpr int kLineWords = 64 / sizeof(int);
   int bits = 0;
-  for (int i = warp_index() * kLineWords; i < kBytes / sizeof(int); i += 2 * kWarps * kLineWords) {
+  for (int i = warp_index() * kLineWords; i < kBytes / sizeof(int);
+       i += kThreads<Weights> / kWarp * kLineWords) {
     bits |= reinterpret_cast<const int*>(&params)[i];
   }
   if (bits == 0x1E3779B9) __nanosleep(1);  // Any use keeps the loads.

@@ -2,6 +2,7 @@
 #include "cuda/stream/pipeline.h"
 
 #include <bit>
+#include <limits>
 #include <utility>
 
 #include "cuda/formats/lane_scales.h"
@@ -43,9 +44,12 @@ constexpr int ring_stage_bytes(int width) {
 /// is read once for each of its groups, which cannot cost more than if they were different experts.
 template <class Weights>
 int group_width(const core::Layer& layer, const core::Batch& batch) {
-  const int likely = 2 * batch.slots() <= layer.subset.total ? 4 : kMaxGroupSlots;
+  const int likely = Weights::kLoadsItself ? (8 * batch.slots() <= layer.subset.total ? 2 : 4)
+                     : 2 * batch.slots() <= layer.subset.total ? 4
+                                                               : kMaxGroupSlots;
   int width = std::min<int>(std::bit_ceil<unsigned>(batch.tokens), likely);
-  while (kMaxTableBytes + 2 * kWarps * ring_stage_bytes<Weights>(width) > kTwoBlockBytes)
+  while (kMaxTableBytes + 2 * Weights::kMathWarps * ring_stage_bytes<Weights>(width) >
+         kTwoBlockBytes)
     width /= 2;
   return width;
 }
@@ -59,21 +63,22 @@ struct Depths {
 /// enough to have 8 KiB of weights on their way to every warp.
 template <class Weights>
 Depths ring_depths(int width) {
-  const int stage_bytes = kWarps * ring_stage_bytes<Weights>(width);
+  const int stage_bytes = Weights::kMathWarps * ring_stage_bytes<Weights>(width);
   const int shared = (kTwoBlockBytes - (8 << 10)) / stage_bytes;
   const int down = std::max(shared * 2 / 5, 2);
-  if (shared >= 4) return {shared - down, down};
+  const int most = Weights::kLoadsItself ? kMaxOwnDepth : std::numeric_limits<int>::max();
+  if (shared >= 4) return {std::min(shared - down, most), std::min(down, most)};
   const int alone = std::clamp((8 << 10) / Weights::kCodeBytes, 2,
                                (kTwoBlockBytes - kMaxTableBytes) / stage_bytes);
-  return {alone, alone};
+  return {std::min(alone, most), std::min(alone, most)};
 }
 
 /// Four-bit jobs are limited by instructions, so this takes the team that leaves a block's `jobs`
 /// the least time, in stages. Meeting at a job's end costs about one, and a last round with few
 /// teams is quicker.
-int quickest_team_shift(int stages, int most, int jobs) {
+int quickest_team_shift(int warps, int stages, int most, int jobs) {
   const auto time = [&](int shift) {
-    const int teams = kWarps >> shift;
+    const int teams = warps >> shift;
     const double last_round =
         jobs % teams == 0 ? 0 : std::max(0.6, static_cast<double>(jobs % teams) / teams);
     return (jobs / teams + last_round) * (core::ceil_div(stages, 1 << shift) + 1);
@@ -90,7 +95,8 @@ int quickest_team_shift(int stages, int most, int jobs) {
 template <class Weights>
 int team_shift(int cols, int most, int jobs) {
   const unsigned stages = core::ceil_div(cols, kStageCols);
-  if (Weights::Codes::kBits == 4) return quickest_team_shift(stages, most, jobs);
+  if (Weights::Codes::kBits == 4)
+    return quickest_team_shift(Weights::kMathWarps, stages, most, jobs);
   const int even = cols % kStageCols == 0 ? std::countr_zero(stages) : 0;
   // With many stages, one more for some warps matters little.
   return std::min(floor_log2(most), std::max(even, floor_log2(stages / 8)));
@@ -114,7 +120,7 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
   params.h_type = buffers.h_type;
   params.h_interleaved = core::facts_of(params.layer.down.format).bits == 4;
   params.cues = buffers.cues;
-  const int stages = kWarps * params.stream.depth;
+  const int stages = Weights::kMathWarps * params.stream.depth;
   int used = stages * Weights::kCodeBytes;
   const auto take = [&](std::size_t bytes) {
     return std::exchange(used, used + core::round_up(static_cast<int>(bytes), 16));
@@ -131,7 +137,8 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
   // Two blocks of down on a multiprocessor would leave another idle. So a block either fits beside
   // gate_up's, which is already on each of them, or asks for more than half.
   if (bytes > room) bytes = std::max(bytes, kTwoBlockBytes / 2 + 128);
-  queue.launch_with_pdl(kernel, {params.blocks, kThreads, static_cast<std::size_t>(bytes)}, params);
+  queue.launch_with_pdl(kernel, {params.blocks, kThreads<Weights>, static_cast<std::size_t>(bytes)},
+                        params);
   return kTwoBlockBytes - bytes;
 }
 
@@ -157,7 +164,7 @@ int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Bat
        .batch = batch,
        .layer = layer,
        .runs = {with_rooms(runs[0]), with_rooms(runs[1])}},
-      buffers, 2 * kWarps * width, kTwoBlockBytes);
+      buffers, 2 * Weights::kMathWarps * width, kTwoBlockBytes);
 }
 
 template <class Weights>
@@ -174,8 +181,8 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
   const int tile_entries = batch.slots() << shift;
   // Each round ends in a barrier, so it gets all the entries that fit beside gate_up.
   const int depth = ring_depths<Weights>(width).down;
-  const int spare =
-      room - table_bytes(batch.slots()) - depth * kWarps * ring_stage_bytes<Weights>(width);
+  const int spare = room - table_bytes(batch.slots()) -
+                    depth * Weights::kMathWarps * ring_stage_bytes<Weights>(width);
   const int entries = spare > 0 ? spare / static_cast<int>(sizeof(Entry)) : kMaxSlots;
   const int round =
       std::clamp(std::min(entries, kMaxSlots) / tile_entries, 1, core::ceil_div(tiles, blocks));
@@ -204,7 +211,11 @@ void visit_weights(const core::Matrix& matrix, Visit visit) {
       if constexpr (F::kBits == 8) {
         if (!matrix.scales.constant_over_cols(kStepCols)) return visit(Weights<F, kZeros, true>{});
       }
-      if constexpr (F::kBits < 32) visit(Weights<F, kZeros, F::kBits == 4>{});
+      if constexpr (F::kBits == 4) {
+        visit(FourBitWeights<F, kZeros>{});
+      } else if constexpr (F::kBits < 32) {
+        visit(Weights<F, kZeros, false>{});
+      }
     };
     if (matrix.zeros.data == nullptr) return with(std::false_type{});
     with(std::bool_constant<F::kZero != 0>{});

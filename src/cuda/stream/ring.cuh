@@ -3,22 +3,24 @@
 // A job multiplies two sets of 8 weight rows by the rows of a group. A team of warps shares a job,
 // each taking every so many stages, so that together they read long runs of each row.
 //
-// Weight traffic is the limit. Each math warp has a ring of stages, which a loader warp of its own
-// keeps full across the ends of jobs and any barriers. One warp that did both would spend most of
-// its time waiting for addresses, and could not keep up with an H200's memory.
+// Each math warp has a ring of stages, which is kept full across the ends of jobs and any barriers.
+// With weights of 8 bits or more, their traffic is the limit, and a loader warp of its own does
+// that (loader.cuh): one warp that did both could not keep up with an H200's memory. For four bits,
+// see own_ring.cuh.
 #pragma once
 
 #include <cstdint>
 
 #include "cuda/ptx/warp.cuh"
 #include "cuda/ring.cuh"
-#include "cuda/stream/weights.cuh"
+#include "cuda/stream/stage.cuh"
 
 namespace octomoe::cuda::stream {
 
-inline constexpr int kWarps = 8;  ///< That multiply. As many again load.
-inline constexpr int kMathThreads = kWarps * kWarp;
-inline constexpr int kThreads = 2 * kMathThreads;
+template <class Weights>
+inline constexpr int kMathThreads = Weights::kMathWarps * kWarp;
+template <class Weights>
+inline constexpr int kThreads = (Weights::kLoadsItself ? 1 : 2) * kMathThreads<Weights>;
 
 /// A team is at most 4 warps. On an H100, 8 helped one layer and hurt another.
 inline constexpr int kMaxTeamWarps = 4;
@@ -36,18 +38,31 @@ struct Stream {
 
   __device__ int team_warps() const { return 1 << team_shift; }
   __device__ int team_cols() const { return kStageCols << team_shift; }
-  __device__ int teams() const { return kWarps >> team_shift; }
 };
 
 /// The math warp that this warp is, or loads for.
-__device__ __forceinline__ int math_warp() { return warp_index() & (kWarps - 1); }
+template <class Weights>
+__device__ __forceinline__ int math_warp() {
+  return Weights::kLoadsItself ? warp_index() : warp_index() & (Weights::kMathWarps - 1);
+}
+
+/// A warp's team, among the block's.
+struct Team {
+  int index;
+  int count;
+
+  template <class Weights>
+  __device__ __forceinline__ static Team of(const Stream& stream) {
+    return {math_warp<Weights>() >> stream.team_shift, Weights::kMathWarps >> stream.team_shift};
+  }
+};
 
 /// Moves registers from the loaders to the math warps. The whole block calls it, and it returns
 /// true in the loaders.
 template <class Weights, int kBlockRegisters>
 __device__ __forceinline__ bool split_roles() {
   constexpr int kMoved = Weights::kSpareRegisters;
-  if (warp_index() >= kWarps) {
+  if (warp_index() >= Weights::kMathWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kBlockRegisters - kMoved));
     return true;
   }
@@ -61,8 +76,9 @@ struct Rings {
   std::uint8_t* sides;  ///< Each stage's scales and activations.
   RingSlot* slots;
 
+  template <class Weights>
   __device__ __forceinline__ void init(const Stream& stream) const {
-    if (threadIdx.x >= kWarps * stream.depth) return;
+    if (Weights::kLoadsItself || threadIdx.x >= Weights::kMathWarps * stream.depth) return;
     slots[threadIdx.x].init(2 * kWarp, kWarp);
   }
 };
@@ -77,7 +93,10 @@ template <class Weights>
 class Cursor {
  public:
   __device__ __forceinline__ Cursor(const Stream& stream, const Rings& rings)
-      : stream_(stream), rings_(rings), first_(math_warp() * stream.depth), index_(first_) {}
+      : stream_(stream),
+        rings_(rings),
+        first_(math_warp<Weights>() * stream.depth),
+        index_(first_) {}
 
   __device__ __forceinline__ Stage stage() const {
     std::uint8_t* side = rings_.sides + index_ * side_bytes<Weights>(stream_.group_width);
@@ -86,6 +105,9 @@ class Cursor {
   __device__ __forceinline__ RingSlot& slot() const { return rings_.slots[index_]; }
   /// Of the laps of the ring so far.
   __device__ __forceinline__ unsigned parity() const { return parity_; }
+  /// For the math warp.
+  __device__ __forceinline__ void wait() const { slot().template wait<Proxy::generic>(parity_); }
+  __device__ __forceinline__ void release() const { slot().release(); }
   __device__ __forceinline__ void advance() {
     if (++index_ == first_ + stream_.depth) index_ = first_, parity_ ^= 1;
   }

@@ -63,8 +63,6 @@ class ScaleLoader {
   using Values = Staged<kPerLane ? 4 : 1, !kZeros>;
   static constexpr int kBytes = F::kScaled ? (kZeros ? 2 : 1) * sizeof(Values) : 0;
 
-  __device__ __forceinline__ ScaleLoader(const Source& source, const Source& either, int experts)
-      : ScaleLoader(source.matrix, either.matrix, experts) {}
   __device__ __forceinline__ ScaleLoader(const core::Matrix& matrix, const core::Matrix& either,
                                          int experts)
       : matrix_(matrix),

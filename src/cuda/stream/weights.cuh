@@ -1,14 +1,14 @@
-// How a warp brings a stage of weights through shared memory, in aligned 16-byte words, and makes
-// codes BF16. Past the last column it may give any finite weights, and past the last row anything.
+// How a stage of weights of 8 or 16 bits comes through shared memory, in aligned 16-byte words, and
+// becomes BF16. Past the last column it may give any finite weights, and past the last row
+// anything.
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "core/layer.h"
 #include "cuda/formats/table.cuh"
 #include "cuda/ptx/cache.cuh"
-#include "cuda/stream/run_loader.cuh"
+
 #include "cuda/stream/scales.cuh"
 
 namespace octomoe::cuda::stream {
@@ -17,9 +17,7 @@ namespace octomoe::cuda::stream {
 /// may change within a step.
 template <class F, bool kZeros, bool kPerLane>
 class Weights {
-  static constexpr bool kFourBit = F::kBits == 4;
-  using Scales =
-      std::conditional_t<kFourBit, RunLoader<F, kZeros>, ScaleLoader<F, kZeros, kPerLane>>;
+  using Scales = ScaleLoader<F, kZeros, kPerLane>;
   static constexpr bool kPerStep = F::kScaled && !kPerLane;
 
   /// The codes lie as [set][line][row][128 bytes]. A lane has as many words in a step as a row has
@@ -30,11 +28,13 @@ class Weights {
 
   /// Permutes the words of a line, so that the lanes of two quads read different banks.
   __device__ __forceinline__ static unsigned swizzle(unsigned row, unsigned line) {
-    return kLines == 1 ? row % 2 * 4 : kLines == 2 ? row : row % 2 + line % 2 * 2;
+    return kLines == 2 ? row : row % 2 + line % 2 * 2;
   }
 
  public:
   using Codes = F;
+  static constexpr int kMathWarps = 8;
+  static constexpr bool kLoadsItself = false;
   static constexpr int kCodeBytes = 2 * kLines * kSetLineBytes;
   static constexpr int kScaleBytes = Scales::kBytes;
   static constexpr bool kLargeStep = F::kBits == 16 || (F::kBits == 8 && kPerLane);
@@ -52,13 +52,13 @@ class Weights {
           row_stride_bytes_(static_cast<unsigned>(source.matrix.row_stride_bytes)),
           last_set_(source.matrix.rows - kSetOutputs),
           cols_(source.matrix.cols),
-          scales_(source, kZeros || kFourBit ? either : source, experts) {}
+          scales_(source.matrix, kZeros ? either.matrix : source.matrix, experts) {}
 
     /// Begins a job at that row of the lane's set.
     __device__ __forceinline__ void start(unsigned expert, int row) {
       const unsigned first = min(row, last_set_);
-      job_codes_ = codes_ + expert * expert_stride_bytes_ +
-                   std::uint64_t{first + own_row()} * row_stride_bytes_;
+      job_codes_ =
+          codes_ + expert * expert_stride_bytes_ + std::uint64_t{first} * row_stride_bytes_;
       if (F::kScaled) scales_.start(lane_, expert, first);
     }
 
@@ -73,21 +73,18 @@ class Weights {
     }
 
    private:
-    /// A set's lanes copy 256 bytes of one row at a time, or all 128 of two.
-    static constexpr int kRowsAtOnce = kLines == 1 ? 2 : 1;
-    __device__ __forceinline__ unsigned own_word() const { return lane_ % (16 / kRowsAtOnce); }
-    __device__ __forceinline__ unsigned own_row() const { return lane_ / 8 % kRowsAtOnce; }
+    /// A set's lanes copy 256 bytes of one row at a time.
+    __device__ __forceinline__ unsigned own_word() const { return lane_ % 16; }
 
     __device__ __forceinline__ void fetch_words(unsigned col, unsigned skipped, bool exists,
                                                 Stage stage) const {
       const std::uint8_t* source = job_codes_ + col / kWordCols * 16 + skipped * 16;
       const unsigned line = lane_ / 16 * kLines + (skipped + own_word()) / 8;
-      std::uint32_t target =
-          shared_address(stage.codes) + line * kSetLineBytes + own_row() * kLineBytes;
+      std::uint32_t target = shared_address(stage.codes) + line * kSetLineBytes;
       asm("" : "+r"(target));  // Keeps the swizzle last: see cp_async_16.
-      target ^= (lane_ % 8 ^ swizzle(own_row(), line)) * 16;
+      target ^= (lane_ % 8 ^ swizzle(0, line)) * 16;
 #pragma unroll
-      for (unsigned row = 0; row < kSetOutputs; row += kRowsAtOnce) {
+      for (unsigned row = 0; row < kSetOutputs; ++row) {
         const std::uint32_t to = (target ^ swizzle(row, 0) * 16) + row * kLineBytes;
         const std::uint8_t* from = source + std::uint64_t{row} * row_stride_bytes_;
         if (exists) {
@@ -108,53 +105,30 @@ class Weights {
     const std::uint8_t* job_codes_ = nullptr;
   };
 
-  /// What a math lane keeps of a job, to find its scales.
-  struct Unkept {
-    __device__ __forceinline__ explicit Unkept(const Job&) {}
+  /// A math lane keeps nothing from one stage to the next.
+  struct Reader {
+    __device__ __forceinline__ explicit Reader(const Job&) {}
     __device__ __forceinline__ void start(const Job&) const {}
   };
-  using Reader = std::conditional_t<kFourBit, JobReader<F, kZeros>, Unkept>;
 
-  /// The lane's scales for the stage at `col`, once it has landed.
+  /// The lane's scales for a stage, once it has landed.
   struct Factors {
+    const typename Scales::Values* staged;
+    unsigned zero_mask;
     float fetched = 1;  ///< With `kPerStep`, the one that this lane's loader brought.
     std::uint32_t own[2 * kStageSteps] = {};  ///< With `kPerLane`, as [step][set].
-    const Reader& reader;
-    unsigned first_step;
-    unsigned zero_mask;
-    ScaleConverter<F, 2> converter;
 
-    __device__ __forceinline__ Factors(const Reader& of_job, const core::Matrix& matrix,
-                                       Stage stage, int col)
-        : reader(of_job),
-          first_step(static_cast<unsigned>(col) / kStageCols * kStageSteps),
+    __device__ __forceinline__ Factors(const Reader&, const core::Matrix& matrix, Stage stage, int)
+        : staged(reinterpret_cast<const Scales::Values*>(stage.scales)),
           zero_mask(matrix.zero_mask()) {
-      const DType type = Codec<F>::scale_type(matrix.scales.dtype);
-      if constexpr (kFourBit) {
-        reader.template read<ScaleConverter<F, 2>>(stage.scales, first_step, 0, own);
-        converter.convert(own, [](int, float) {});  // Each step's sum starts from zero.
-      } else if constexpr (kPerLane) {
+      const DType type = matrix.scales.dtype;
+      if (kPerStep)
+        fetched = scale_from_word(staged->bits(lane_index() / 8, lane_index() % 8), type);
+      if constexpr (kPerLane) {
 #pragma unroll
         for (int i = 0; i < 2 * kStageSteps; ++i)
-          own[i] = staged(stage)->bits(i % 2 * 2 + i / 2, lane_index());
-        converter.convert(own, type);
-      } else if constexpr (kPerStep) {
-        fetched = scale_from_word(staged(stage)->bits(lane_index() / 8, lane_index() % 8), type);
-      }
-    }
-
-    __device__ __forceinline__ static const auto* staged(Stage stage) {
-      return reinterpret_cast<const typename ScaleLoader<F, kZeros, kPerLane>::Values*>(
-          stage.scales);
-    }
-
-    __device__ __forceinline__ unsigned zero(Stage stage, int step, int set) const {
-      if (!kZeros) return F::kZero;
-      if constexpr (kFourBit) {
-        return reader.zero(stage.scales, first_step, step, set);
-      } else {
-        return staged(stage)[1].bits(2 * set + step, kPerLane ? lane_index() : quad_index()) &
-               zero_mask;
+          own[i] = staged->bits(i % 2 * 2 + i / 2, lane_index());
+        ScaleConverter<F, 2>().convert(own, type);
       }
     }
   };
@@ -175,8 +149,11 @@ class Weights {
         const int place = 2 * set + step;
         scales_[set] =
             kPerStep ? __shfl_sync(kAllLanes, factors.fetched, place * kSetOutputs + quad_index())
-                     : factors.converter.rest(set);
-        const unsigned zero = factors.zero(stage, step, set);
+                     : 1;
+        const unsigned zero =
+            kZeros ? factors.staged[1].bits(place, kPerLane ? lane_index() : quad_index()) &
+                         factors.zero_mask
+                   : F::kZero;
         expanders_[set] = {factors.own[2 * step + set], zero};
         offsets_[set] = zero_offset(zero);
       }
