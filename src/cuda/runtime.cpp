@@ -103,6 +103,7 @@ Queue::Queue(Device device, const Context& context, int max_sms)
   replaced_ = current;
 }
 
+// NOLINTNEXTLINE(*-exception-escape): the constructor has looked the functions up already.
 Queue::~Queue() {
   if (replaced_ != nullptr) contexts().set_current(replaced_);
 }

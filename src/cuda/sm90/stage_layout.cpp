@@ -14,7 +14,7 @@ StageLayout lay_out_stage(const LayerRuns& runs, Arithmetic arithmetic, int stag
   layout.zeros.start = layout.scales.start - kTileOutputs * layout.zeros.bytes;
   const int spare =
       static_cast<int>(layout.zeros.start) - steps * kTileOutputs * arithmetic.weight_bytes();
-  const int rows = std::clamp(spare / (steps * arithmetic.panels() * kPanelBytes), 0,
+  const int rows = std::clamp(spare / (steps * kStepCols * (arithmetic.a8() ? 1 : 2)), 0,
                               steps == 2 ? max_doubled_rows(arithmetic) : kTileRows);
   const int multiple = rows > kMaxNarrowRows ? box_rows(arithmetic) : 16;
   layout.rows = rows / multiple * multiple;

@@ -23,7 +23,7 @@ enum class RowType : std::uint8_t { bf16, fp16, quartets };
 /// Tells a down block that the gate_up block of the same index has asked for its last weights.
 /// Down's first then keep the memory busy while h changes hands; any sooner, they would delay
 /// gate_up's. It orders no data, so a stale value costs only time.
-enum class Cue : int { wait, go };
+enum class Cue : int { wait, go };  // NOLINT(*-enum-size): blocks write neighbouring ones.
 
 struct Buffers {
   int x_stride;
