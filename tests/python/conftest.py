@@ -35,6 +35,13 @@ BACKENDS = [
 ]
 
 
+def pytest_addoption(parser):
+    fuzz = parser.getgroup("fuzz", "test_fuzz.py")
+    fuzz.addoption("--fuzz-seconds", type=float, help="fuzz each selected back end for this long")
+    fuzz.addoption("--fuzz-seed", type=int, default=0, help="each seed gives other cases")
+    fuzz.addoption("--fuzz-case", type=int, help="run only the case of this number")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

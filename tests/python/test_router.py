@@ -2,34 +2,9 @@
 
 import pytest
 import torch
-from torch.nn import functional
 
+import model
 import octomoe as om
-
-
-def best_first(keys, count):
-    return keys.sort(descending=True, stable=True).indices[:, :count]
-
-
-def expected_routing(router, logits):
-    scores = {
-        "softmax": lambda z: z.softmax(-1),
-        "sigmoid": torch.sigmoid,
-        "sqrt_softplus": lambda z: functional.softplus(z).sqrt(),
-        "none": lambda z: z,
-    }[router.score](logits.double())
-    keys = (scores if router.bias is None else scores + router.bias).unflatten(
-        1, (router.groups, -1)
-    )
-    terms = min(2 if router.group_score == "top2" else 1, keys.shape[2])
-    kept = best_first(keys.topk(terms).values.sum(2), router.top_groups)
-    dropped = torch.ones_like(keys[:, :, 0], dtype=torch.bool).scatter_(1, kept, False)
-    ids = best_first(keys.masked_fill(dropped[..., None], -torch.inf).flatten(1), router.top_k)
-    weights = scores.gather(1, ids)
-    if router.renormalize:
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return ids.int(), weights * router.scale
-
 
 RULES = {
     "mixtral": (8, {"top_k": 2}),
@@ -55,7 +30,7 @@ def test_rule(device, rule, biased, dtype):
     router = om.Router(**options, bias=torch.randn(experts).to(device) / 8 if biased else None)
     logits = torch.randn(19, experts + 4).to(device, dtype)[:, :experts]
     ids, weights = router(logits)
-    expected_ids, expected_weights = expected_routing(router, logits)
+    expected_ids, expected_weights = model.routing(router, logits)
     assert (ids.dtype, weights.dtype) == (torch.int32, torch.float32)
     assert torch.equal(ids, expected_ids)
     # A few FP32 roundings.
