@@ -75,6 +75,12 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
+def fp32_arithmetic(monkeypatch):
+    """A CPU with BF16 instructions would round the activations of quantised experts to that."""
+    monkeypatch.setenv("OCTOMOE_CPU_ISA", "avx512f")
+
+
+@pytest.fixture
 def octomoe(monkeypatch, tmp_path, capsys):
     """Runs the command in an empty folder, and returns its exit status and its output."""
     monkeypatch.chdir(tmp_path)

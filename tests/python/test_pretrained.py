@@ -124,6 +124,7 @@ def test_a_checkpoint_that_names_no_class_or_type(saved, tmp_path):
     assert torch.equal(logits_of(model), logits_of(from_pretrained(saved)))
 
 
+@pytest.mark.usefixtures("fp32_arithmetic")
 def test_gpt_oss_stays_in_mxfp4(tmp_path):
     save_as_mxfp4(make_model("gpt_oss", num_local_experts=4), tmp_path / "in")
     model = from_pretrained(tmp_path / "in")
@@ -134,6 +135,7 @@ def test_gpt_oss_stays_in_mxfp4(tmp_path):
     assert torch.equal(logits_of(from_pretrained(tmp_path / "out")), logits_of(model))
 
 
+@pytest.mark.usefixtures("fp32_arithmetic")
 def test_fp8_attention_is_expanded_and_the_experts_are_not(tmp_path):
     own = make_model("deepseek_v3", q_lora_rank=128, kv_lora_rank=128)
     own.save_pretrained(tmp_path)

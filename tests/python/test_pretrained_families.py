@@ -56,6 +56,7 @@ def save_blocks(whole, folder):
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.usefixtures("fp32_arithmetic")
 @pytest.mark.parametrize("architecture", LOADED)
 def test_a_family_loads_is_quantised_and_is_saved(architecture, tmp_path):
     model = Model(architecture)
