@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from octomoe._matrices import matrices_of
 from octomoe.experts import Experts
 
 
@@ -20,8 +21,7 @@ def refuse_nan_codes(data: Tensor, name: str) -> None:
 
 
 def refuse_nan_experts(experts: Experts, name: str) -> None:
-    first = experts.gate_up if isinstance(experts.gate_up, tuple) else (experts.gate_up,)
-    for weight in (*first, experts.down):
+    for weight in matrices_of(experts):
         for codes in (weight.data, weight.scale):  # NVFP4's scales are FP8.
             if codes is not None:
                 refuse_nan_codes(codes, name)

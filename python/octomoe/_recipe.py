@@ -72,3 +72,12 @@ class Recipe:
             dataclasses.replace(cut_rows(both, slice(rows, 2 * rows)), bias=up.bias),
             self.apply(down),
         )
+
+
+def check_format(call: str, format: str | None, present: set[str]) -> None:
+    """Refuses a `format` that none of a model's experts, whose own are `present`, would have."""
+    if format is not None and not present & {format, *FLOAT_DTYPES}:
+        raise ValueError(
+            f"{call}: format is {format!r}, but the experts are already {min(present)}, and are "
+            "never rounded twice. Leave it out, or start from the unquantised model."
+        )

@@ -2,35 +2,22 @@
 
 from typing import Any
 
-from octomoe.bench.shapes import GROUP, Shape
+import torch
 
-#: compressed-tensors' name for each four-bit format, and its description of the weights.
-_FOUR_BIT: dict[str, tuple[str, dict[str, Any]]] = {
-    "int4": ("pack-quantized", {"type": "int", "strategy": "group", "group_size": GROUP}),
-    "mxfp4": (
-        "mxfp4-pack-quantized",
-        {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
-    ),
-    "nvfp4": (
-        "nvfp4-pack-quantized",
-        {
-            "type": "float",
-            "strategy": "tensor_group",
-            "group_size": 16,
-            "scale_dtype": "torch.float8_e4m3fn",
-        },
-    ),
-}
+from octomoe.bench.shapes import GROUP, Shape
+from octomoe.checkpoint import compressed
+from octomoe.weight import FOUR_BIT, quantize
 
 
 def four_bit(format: str) -> dict[str, Any]:
     """With 16-bit activations, and nothing but the routed experts quantised."""
-    if format not in _FOUR_BIT:
+    if format not in FOUR_BIT:
         raise ValueError(
-            f"format is {format!r}, but with --engine must be one of {', '.join(_FOUR_BIT)}."
+            f"format is {format!r}, but with --engine must be one of {', '.join(FOUR_BIT)}."
         )
-    name, weights = _FOUR_BIT[format]
-    return _compressed(name, {"num_bits": 4} | weights, None)
+    sample = torch.zeros(1, 1, GROUP, device="cpu")
+    weight = quantize(sample, format, group_size=GROUP if format == "int4" else None)
+    return _compressed(**compressed.scheme(weight))
 
 
 def of_layer(shape: Shape) -> dict[str, Any] | None:
@@ -39,7 +26,7 @@ def of_layer(shape: Shape) -> dict[str, Any] | None:
         return None
     if format == "mxfp4":
         return {"quant_method": "gpt_oss_mxfp4" if shape.gpt_oss else "mxfp4"}
-    if format in _FOUR_BIT:
+    if format in FOUR_BIT:
         return four_bit(format)
     if format in ("fp8", "int8") and shape.scales == "channel":
         number = {"num_bits": 8, "type": "float" if format == "fp8" else "int"}
@@ -52,9 +39,9 @@ def of_layer(shape: Shape) -> dict[str, Any] | None:
 
 
 def _compressed(
-    format: str, weights: dict[str, Any], inputs: dict[str, Any] | None
+    format: str, weights: dict[str, Any], input_activations: dict[str, Any] | None
 ) -> dict[str, Any]:
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": input_activations}
     return {
         "quant_method": "compressed-tensors",
         "format": format,

@@ -1,6 +1,5 @@
 """A block's routed experts alone, quantised one at a time as they are read."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from octomoe._matrices import matrices_of, with_matrices
 from octomoe._nests import map_tensors
 from octomoe._recipe import Recipe
 from octomoe.checkpoint import cutting
@@ -19,18 +19,6 @@ from octomoe.hybrid import slices
 from octomoe.weight import Weight
 
 _ON_HOST = slices.allocating_on(torch.device("cpu"))
-
-
-def matrices_of(experts: Experts) -> tuple[Weight, ...]:
-    """With down last."""
-    first = experts.gate_up
-    return (*(first if isinstance(first, tuple) else (first,)), experts.down)
-
-
-def with_matrices(experts: Experts, weights: Sequence[Weight], **options: Any) -> Experts:
-    *first, down = weights
-    gate_up = (first[0], first[1]) if len(first) == 2 else first[0]
-    return dataclasses.replace(experts, gate_up=gate_up, down=down, **options)
 
 
 class Routed:

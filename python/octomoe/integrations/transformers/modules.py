@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octomoe._matrices import matrices_of
 from octomoe._module import HoldingModule
-from octomoe.checkpoint.routed import matrices_of
 from octomoe.experts import Experts
 from octomoe.hybrid import placement
 from octomoe.hybrid.experts import Hybrid

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from octomoe import _arguments as arguments
+from octomoe._matrices import matrices_of, with_matrices
 from octomoe._nests import map_tensors
-from octomoe._recipe import Recipe
+from octomoe._recipe import Recipe, check_format
 from octomoe.checkpoint.loading import load
-from octomoe.checkpoint.routed import matrices_of, with_matrices
 from octomoe.experts import Experts
 from octomoe.hybrid import placement, slices
 from octomoe.hybrid.experts import Hybrid
@@ -68,7 +68,7 @@ def patch(
     replaced = [name for name in names if _must_be_replaced(model.get_submodule(name), is_plain)]
     for name in names:
         _check(model, name, name in replaced, recipe, gpu_bytes)
-    _check_format([_format_of(model.get_submodule(name)) for name in names], format)
+    check_format("patch", format, {_format_of(model.get_submodule(name)) for name in names})
     if gpu_bytes is not None:
         most = max(_count(model.get_submodule(name)) for name in names)
         counts = placement.checked_counts("patch", counts, len(names), most)
@@ -150,14 +150,6 @@ def _check(
         sizes = module.sizes if isinstance(module, Replacement) else holder.down_proj.shape[1:]
         for cols in sizes:
             recipe.apply(Weight(torch.zeros(1, 1, cols, device="cpu")))
-
-
-def _check_format(present: list[str], format: str | None) -> None:
-    if format is not None and not {*present} & {format, *FLOAT_DTYPES}:
-        raise ValueError(
-            f"patch: format is {format!r}, but the experts are already {present[0]}, and are never "
-            "rounded twice. Leave it out, or patch the unquantised model."
-        )
 
 
 def _layer(name: str) -> int:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from octomoe import _arguments as arguments
-from octomoe._recipe import Recipe
+from octomoe._matrices import matrices_of, with_matrices
+from octomoe._recipe import Recipe, check_format
 from octomoe.checkpoint import dense, hub
 from octomoe.checkpoint.blocks import find_blocks
 from octomoe.checkpoint.files import CONFIG, Files
-from octomoe.checkpoint.routed import Routed, matrices_of
+from octomoe.checkpoint.routed import Routed
 from octomoe.checkpoint.storage import Storage
 from octomoe.experts import Experts
 from octomoe.hybrid import placement, slices
@@ -79,7 +80,7 @@ def from_pretrained(
         if missing := modules.keys() - blocks.keys():
             raise ValueError(f"{_CALL}: {files.name} has no router for layer {min(missing)}.")
         plans.extend(_Plan.of(blocks[index], model.config.dtype) for index in modules)
-        _check_format([plan.stored for plan in plans], format)
+        check_format(_CALL, format, {own for plan in plans for own in plan.stored})
         if gpu_bytes is not None:
             _share_budget(plans, gpu_bytes, counts)
         for plan, paths in zip(plans, modules.values(), strict=True):
@@ -120,10 +121,11 @@ class _Plan:
         if routed.recipe is None and is_wider:
             narrow = next(name for name, own in FLOAT_DTYPES.items() if own == dtype)
             routed.recipe = Recipe(narrow, None)
-        host = torch.device("cpu")
-        size = slices.expert_bytes(routed.read(host, [0], slices.allocating_on(host)))
-        stored = {str(weight.format) for weight in matrices_of(like)}
-        return cls(routed, stored, size, list(range(routed.count)))
+        weights = matrices_of(like)
+        stored = {str(weight.format) for weight in weights}
+        if routed.recipe is not None:
+            like = with_matrices(like, routed.recipe.apply_to_experts(weights))
+        return cls(routed, stored, slices.expert_bytes(like), list(range(routed.count)))
 
     def read(self, device: torch.device) -> Experts | Hybrid:
         count, activation = self.routed.count, self.vacancies[0].activation
@@ -139,15 +141,6 @@ class _Plan:
         )
         self.routed.refuse_unread()
         return experts
-
-
-def _check_format(stored: list[set[str]], format: str | None) -> None:
-    present = set().union(*stored)
-    if format is not None and not present & {format, *FLOAT_DTYPES}:
-        raise ValueError(
-            f"{_CALL}: format is {format!r}, but the experts are already {min(present)}, and are "
-            "never rounded twice. Leave it out, or load the unquantised model."
-        )
 
 
 def _share_budget(plans: list[_Plan], gpu_bytes: int, counts: Any) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from octomoe._matrices import matrices_of
 from octomoe.checkpoint import compressed
 from octomoe.checkpoint.cutting import cut_rows
 from octomoe.checkpoint.families import ALIASES
-from octomoe.checkpoint.routed import matrices_of
 from octomoe.experts import Experts
 from octomoe.integrations.transformers import registry
 from octomoe.integrations.transformers.modules import Replacement
