@@ -1,18 +1,21 @@
-"""Prints the perplexity, size and speed of a trained model with its experts in each format.
+"""Prints the size, speed and quality of a trained model with its experts in each format.
 
     python examples/perplexity.py [--formats int4 nvfp4] [--plain] [--windows 20] [--device cpu]
 
 It downloads IBM's Granite 3.1 1B-A400M (2.7 GB), and needs transformers and accelerate. The text
-is the Python Language Reference, by the Python Software Foundation, as `pydoc` ships it.
+is the Python Language Reference, by the Python Software Foundation, as `pydoc` ships it. Each
+window of it is 1,024 tokens, whose logits with BF16 experts are kept in 100 MB.
 """
 
 import argparse
 import math
 import statistics
 import time
+from collections.abc import Iterable, Iterator
 from pydoc_data.topics import topics
 
 import torch
+from torch.nn.functional import kl_div, nll_loss
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import octomoe as om
@@ -48,10 +51,22 @@ def load(name: str, plain: bool, device: torch.device) -> PreTrainedModel:
     return model
 
 
-def perplexity(model: PreTrainedModel, windows: torch.Tensor) -> float:
-    """With all but the experts' weights in FP32, so that only their rounding counts."""
-    losses = [model.float()(ids, labels=ids, use_cache=False).loss for ids in windows[:, None]]
-    return math.exp(torch.stack(losses).mean())
+def logits_of(model: PreTrainedModel, windows: torch.Tensor) -> Iterator[torch.Tensor]:
+    """With all but the experts in FP32, so that only their rounding counts."""
+    for ids in windows:
+        yield model.float()(ids[None], use_cache=False).logits[0, :-1].half()
+
+
+def quality(
+    logits: Iterable[torch.Tensor], exact: list[torch.Tensor], windows: torch.Tensor
+) -> str:
+    """The perplexity, and the KL divergence from the exact logits in nats a token."""
+    loss = divergence = 0.0
+    for own, target, ids in zip(logits, exact, windows, strict=True):
+        log_q, log_p = own.float().log_softmax(1), target.float().log_softmax(1)
+        loss += nll_loss(log_q, ids[1:]).item()
+        divergence += kl_div(log_q, log_p, reduction="batchmean", log_target=True).item()
+    return f"  {math.exp(loss / len(windows)):10.3f}  {divergence / len(windows):6.4f}"
 
 
 def tokens_per_second(model: PreTrainedModel, prompt: torch.Tensor) -> tuple[float, float]:
@@ -85,7 +100,8 @@ def main() -> None:
     windows = text[0, : arguments.windows * WINDOW_TOKENS].view(-1, WINDOW_TOKENS)
 
     print(f"{MODEL} on {describe(device)['device']}; {windows.numel():,} tokens")
-    print("format            MB  prefill/s  decode/s  perplexity   plain")
+    exact = list(logits_of(load("bf16", False, device), windows)) if len(windows) else []
+    print("format            MB  prefill/s  decode/s  perplexity      KL       plain      KL")
     for name in arguments.formats:
         if is_own := name == "transformers":
             model = AutoModelForCausalLM.from_pretrained(MODEL, device_map=device)
@@ -94,11 +110,11 @@ def main() -> None:
         prefill, decode = tokens_per_second(model, text[:, :PROMPT_TOKENS])
         megabytes = model.get_memory_footprint() / 1e6
         row = f"{name:12}  {megabytes:6,.0f}  {prefill:9,.0f}  {decode:8.1f}"
-        if len(windows) and not is_own:
-            row += f"  {perplexity(model, windows):10.3f}"
+        if exact and not is_own:
+            row += quality(exact if name == "bf16" else logits_of(model, windows), exact, windows)
         del model
-        if len(windows) and arguments.plain and "4" in name:
-            row += f"  {perplexity(load(name, True, device), windows):6.3f}"
+        if exact and arguments.plain and "4" in name:
+            row += quality(logits_of(load(name, True, device), windows), exact, windows)
         print(row, flush=True)
 
 
