@@ -5,5 +5,6 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE module.cpp)
 target_link_libraries(_native PRIVATE octomoe octomoe_warnings)
+target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}/src")
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS _native octomoe LIBRARY DESTINATION octomoe COMPONENT python)

@@ -1,4 +1,5 @@
-// Views of Python tensors, through DLPack's C exchange API (version 1).
+// Views of Python tensors, and PyTorch's memory and streams, through DLPack's C exchange API
+// (version 1).
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -16,12 +18,30 @@ namespace octomoe::python {
 
 namespace nb = nanobind;
 
+/// DLManagedTensorVersioned.
+struct ManagedTensor {
+  std::uint32_t major;
+  std::uint32_t minor;
+  void* manager;
+  void (*deleter)(ManagedTensor* self);
+  std::uint64_t flags;
+  nb::dlpack::dltensor tensor;
+
+  struct Release {
+    void operator()(ManagedTensor* managed) const { managed->deleter(managed); }
+  };
+};
+
+using Allocation = std::unique_ptr<ManagedTensor, ManagedTensor::Release>;
+
 /// The start of DLPackExchangeAPI.
 struct ExchangeApi {
   std::uint32_t major;
   std::uint32_t minor;
   const void* previous_version;
-  const void* unused[3];
+  int (*allocate)(nb::dlpack::dltensor* like, ManagedTensor** out, void* errors,
+                  void (*set_error)(void* errors, const char* kind, const char* message));
+  const void* unused[2];
   int (*view)(void* object, nb::dlpack::dltensor* out);
   int (*current_stream)(std::int32_t device_type, std::int32_t device_id, void** out);
 };
@@ -32,6 +52,7 @@ class Torch {
     const nb::module_ torch = nb::module_::import_("torch");
     tensor_type_ = nb::object(torch.attr("Tensor")).release();
     get_num_threads_ = nb::object(torch.attr("get_num_threads")).release();
+    out_of_memory_ = nb::object(torch.attr("OutOfMemoryError")).release();
     const auto capsule = nb::cast<nb::capsule>(tensor_type_.attr("__dlpack_c_exchange_api__"));
     api_ = static_cast<const ExchangeApi*>(capsule.data());
     if (api_->major != 1) throw nb::import_error("octomoe needs a PyTorch with DLPack version 1.");
@@ -43,38 +64,41 @@ class Torch {
 
   /// Errors name the argument as "call: owner name".
   Tensor view(nb::handle object, const char* call, const char* name, const char* owner = "") const {
-    const auto message = [&](const std::string& problem) {
-      return std::string(call) + ": " + owner + name + " " + problem;
-    };
+    const auto argument = [&] { return std::string(owner) + name; };
     const auto attribute = [&](const char* which) -> std::string {
       const nb::object value = object.attr(which);
       return nb::str(nb::handle(value)).c_str();
     };
     if (!is_tensor(object)) {
-      throw TypeError(message("is a " + std::string(nb::inst_name(object).c_str()) +
-                              ", but must be a torch.Tensor."));
+      throw TypeError(
+          call, argument(),
+          "is a " + std::string(nb::inst_name(object).c_str()) + ", but must be a torch.Tensor.");
     }
     nb::dlpack::dltensor source;
     if (api_->view(object.ptr(), &source) != 0) {
       PyErr_Clear();
-      throw TypeError(message("has layout " + attribute("layout") + " and dtype " +
-                              attribute("dtype") + " on " + attribute("device") +
-                              ", but must be a plain strided tensor with data."));
+      const std::string found =
+          attribute("device") == "meta"
+              ? "is on meta"
+              : "has layout " + attribute("layout") + " and dtype " + attribute("dtype");
+      throw TypeError(call, argument(), found + ", but must be a plain strided tensor with data.");
     }
     const std::optional<DType> dtype = dtype_of(source.dtype);
     if (!dtype) {
       throw TypeError(
-          message("has dtype " + attribute("dtype") + ", which octomoe does not take; " +
-                  "expected a float type (FP8 as float8_e4m3fn), or int32 or int64 for ids."));
+          call, argument(),
+          "has dtype " + attribute("dtype") + ", which octomoe does not take; " +
+              "expected a float type (FP8 as float8_e4m3fn), or int32 or int64 for ids.");
     }
     const std::int32_t kind = source.device.device_type;
     if (kind != kCpu && kind != kCuda && kind != kPinned) {
       throw ValueError(
-          message("is on " + attribute("device") + ", but must be on the CPU or a CUDA device."));
+          call, argument(),
+          "is on " + attribute("device") + ", but must be on the CPU or a CUDA device.");
     }
     if (source.ndim > kMaxRank) {
-      throw ValueError(
-          message("has shape " + attribute("shape") + ", but may have at most 8 axes."));
+      throw ValueError(call, argument(),
+                       "has shape " + attribute("shape") + ", but may have at most 8 axes.");
     }
     Tensor tensor{.data = static_cast<char*>(source.data) + source.byte_offset,
                   .dtype = *dtype,
@@ -85,10 +109,31 @@ class Torch {
     return tensor;
   }
 
-  std::optional<Tensor> optional_view(nb::handle object, const char* call, const char* name,
-                                      const char* owner = "") const {
-    if (object.is_none()) return std::nullopt;
-    return view(object, call, name, owner);
+  /// Nothing where `view` would throw.
+  [[nodiscard]] std::optional<Tensor> try_view(nb::handle object) const {
+    try {
+      return view(object, "", "");
+    } catch (const ArgumentError&) {
+      return std::nullopt;
+    }
+  }
+
+  /// Bytes from PyTorch's allocator, for the current stream. It needs no interpreter lock.
+  [[nodiscard]] Allocation allocate(Device device, std::int64_t bytes) const {
+    nb::dlpack::dltensor like;
+    like.device = {device.kind == DeviceKind::cuda ? kCuda : kCpu, device.index};
+    like.ndim = 1;
+    like.dtype = {.code = 1, .bits = 8, .lanes = 1};
+    like.shape = &bytes;
+    std::string failure;
+    const auto note = [](void* text, const char* /*kind*/, const char* message) {
+      *static_cast<std::string*>(text) = message;
+    };
+    ManagedTensor* managed = nullptr;
+    if (api_->allocate(&like, &managed, &failure, note) == 0) return Allocation(managed);
+    const nb::gil_scoped_acquire locked;
+    PyErr_SetString(out_of_memory_.ptr(), failure.c_str());
+    throw nb::python_error();
   }
 
   /// PyTorch's current stream, or its number of threads.
@@ -126,7 +171,13 @@ class Torch {
   // Never released: they must outlive the interpreter's own teardown.
   nb::handle tensor_type_;
   nb::handle get_num_threads_;
+  nb::handle out_of_memory_;
   const ExchangeApi* api_;
 };
+
+inline const Torch& torch() {
+  static const Torch instance;
+  return instance;
+}
 
 }  // namespace octomoe::python

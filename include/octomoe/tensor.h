@@ -34,22 +34,17 @@ struct OCTOMOE_API Tensor {
   /// A row-major view without gaps.
   static Tensor contiguous(const void* data, DType dtype, std::initializer_list<std::int64_t> shape,
                            Device device = {});
+
+  friend bool operator==(const Tensor&, const Tensor&) = default;
 };
 
-/// Has the calling thread do something else first, such as drive a GPU, while the other threads
-/// start on a layer on the CPU. It is for calls that have tokens.
-struct Meanwhile {
-  /// Called once. It may wait for `finished`, so a thread that is alone calls it last.
-  void (*work)(void* argument) noexcept = nullptr;
-  void* argument = nullptr;
-  std::uint32_t* finished = nullptr;  ///< Set to 1 as soon as the result is whole.
-};
+struct Meanwhile;
 
 /// Where a call's work goes.
 struct Context {
-  void* stream = nullptr;  ///< A cudaStream_t, for tensors on a GPU.
-  int threads = 0;         ///< For tensors on the CPU; 0 takes OpenMP's default.
-  const Meanwhile* meanwhile = nullptr;
+  void* stream = nullptr;                ///< A cudaStream_t, for tensors on a GPU.
+  int threads = 0;                       ///< For tensors on the CPU; 0 takes OpenMP's default.
+  const Meanwhile* meanwhile = nullptr;  ///< The library's own.
   /// Called on the calling thread between the chunks of a long batch. It may throw to end the call,
   /// which leaves the output partly written.
   void (*between_chunks)() = nullptr;

@@ -4,17 +4,38 @@ Only their Python types are checked here. Shapes, dtypes and ranges are checked 
 """
 
 import numbers
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeGuard, TypeVar
 
 import torch
 
 Spec = tuple[object, ...]
 T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
+
+
+def refusal(kind: type[E], call: str, argument: str, problem: str) -> E:
+    """An error that keeps its parts, as the library's do, so that a caller can rename them."""
+    error = kind(f"{call}: {argument} {problem}")
+    vars(error).update(argument=argument, problem=problem)
+    return error
+
+
+def rename(error: Exception, call: str, name_of: Callable[[str], str]) -> None:
+    """Makes a refusal that of another call and argument. Other errors stay as they are."""
+    parts = vars(error)
+    if "argument" in parts:
+        renamed = refusal(type(error), call, name_of(parts["argument"]), parts["problem"])
+        error.args = renamed.args
+        parts.update(vars(renamed))
+
+
+def wrong_value(call: str, name: str, problem: str) -> ValueError:
+    return refusal(ValueError, call, name, problem)
 
 
 def wrong_type(call: str, name: str, value: object, expected: str) -> TypeError:
-    return TypeError(f"{call}: {name} is a {type(value).__name__}, but must be {expected}.")
+    return refusal(TypeError, call, name, f"is a {type(value).__name__}, but must be {expected}.")
 
 
 def instance(call: str, name: str, value: object, kind: type[T]) -> T:
@@ -25,22 +46,26 @@ def instance(call: str, name: str, value: object, kind: type[T]) -> T:
 
 
 def tensor(call: str, name: str, value: object) -> torch.Tensor:
-    return instance(call, name, value, torch.Tensor)
+    return value if isinstance(value, torch.Tensor) else instance(call, name, value, torch.Tensor)
 
 
 def choice(call: str, name: str, value: object, names: Sequence[str]) -> int:
     """The index of `value` in `names`, which follow the order of a C++ enum."""
     if not isinstance(value, str) or value not in names:
         expected = ", ".join(map(repr, names))
-        raise ValueError(f"{call}: {name} is {value!r}, but must be one of {expected}.")
+        raise wrong_value(call, name, f"is {value!r}, but must be one of {expected}.")
     return names.index(value)
 
 
+def _is_integer(value: object) -> TypeGuard[numbers.Integral]:
+    return not isinstance(value, bool) and isinstance(value, numbers.Integral)
+
+
 def integer(call: str, name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if not _is_integer(value):
         raise wrong_type(call, name, value, "an int")
     if abs(int(value)) >= 2**63:
-        raise ValueError(f"{call}: {name} is {value}, but must fit 64 bits.")
+        raise wrong_value(call, name, f"is {value}, but must fit 64 bits.")
     return int(value)
 
 
@@ -61,6 +86,6 @@ def flag(call: str, name: str, value: object) -> bool:
 
 
 def extent(call: str, name: str, value: object) -> tuple[int, int]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"{call}: {name} is {value!r}, but must be a pair (rows, columns).")
-    return integer(call, f"{name}[0]", value[0]), integer(call, f"{name}[1]", value[1])
+    if not isinstance(value, tuple | list) or len(value) != 2 or not all(map(_is_integer, value)):
+        raise refusal(TypeError, call, name, f"is {value!r}, but must be a pair of ints.")
+    return integer(call, name, value[0]), integer(call, name, value[1])

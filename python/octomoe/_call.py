@@ -7,7 +7,11 @@ import torch
 
 from octomoe import _arguments as arguments
 
+#: x, ids and weights.
+Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
 WEIGHT_ON = ("output", "input", "gate_up")
+FP8 = torch.float8_e4m3fn
 _MAX_SLOTS = 2**31 - 1
 
 
@@ -22,18 +26,19 @@ class Options(NamedTuple):
     padding: torch.Tensor | None = None
 
     def spec(self, call: str, x: torch.Tensor) -> arguments.Spec:
-        x_scale = self.x_scale
-        if isinstance(x_scale, (int, float)):
+        """Every eager call pays for this, so the usual values skip their checks."""
+        x_scale, scale, weight_on, combine, add, live_tokens, ids_out, padding = self
+        if x_scale is not None and isinstance(x_scale, (int, float)):
             x_scale = x.new_full((), x_scale, dtype=torch.float32)
         return (
             x_scale,
-            arguments.number(call, "scale", self.scale),
-            arguments.choice(call, "weight_on", self.weight_on, WEIGHT_ON),
-            arguments.flag(call, "combine", self.combine),
-            self.add,
-            self.live_tokens,
-            self.ids_out,
-            None if self.padding is None else _flags(call, self.padding),
+            scale if isinstance(scale, float) else arguments.number(call, "scale", scale),
+            arguments.choice(call, "weight_on", weight_on, WEIGHT_ON),
+            True if combine is True else arguments.flag(call, "combine", combine),
+            add,
+            live_tokens,
+            ids_out,
+            None if padding is None else _flags(call, padding),
         )
 
     def result(
@@ -43,12 +48,17 @@ class Options(NamedTuple):
         if out is None:
             if x.numel() * top_k > _MAX_SLOTS:  # The library checks too, but after this allocates.
                 _check_tokens(call, math.prod(x.shape[:-1]), top_k)
-            dtype = torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype
-            return self.new_result(x, top_k, dtype)
+            if x.dtype == FP8:
+                return self.new_result(x, top_k, torch.bfloat16)
+            if self.combine and x.is_contiguous():  # Quicker for having no options to parse.
+                return torch.empty_like(x)
+            return self.new_result(x, top_k, x.dtype)
         if arguments.tensor(call, "out", out).requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{call}: out requires a gradient, but octomoe is for inference only. "
-                "Call it under torch.no_grad()."
+            raise arguments.wrong_value(
+                call,
+                "out",
+                "requires a gradient, but octomoe is for inference only. "
+                "Call it under torch.no_grad().",
             )
         return out
 
@@ -60,16 +70,19 @@ class Options(NamedTuple):
 
 def _flags(call: str, padding: torch.Tensor) -> torch.Tensor:
     if arguments.tensor(call, "padding", padding).dtype != torch.bool:
-        raise TypeError(f"{call}: padding has dtype {padding.dtype}, but must be torch.bool.")
+        raise arguments.refusal(
+            TypeError, call, "padding", f"has dtype {padding.dtype}, but must be torch.bool."
+        )
     return padding.view(torch.uint8)
 
 
 def _check_tokens(call: str, tokens: int, top_k: int) -> None:
     if tokens * top_k > _MAX_SLOTS:
-        raise ValueError(
-            f"{call}: tokens is {tokens}, but must be from 0 to {_MAX_SLOTS // top_k}."
+        raise arguments.wrong_value(
+            call, "tokens", f"is {tokens}, but must be from 0 to {_MAX_SLOTS // top_k}."
         )
 
 
 def top_k_of(call: str, ids: torch.Tensor) -> int:
-    return ids.shape[-1] if arguments.tensor(call, "ids", ids).dim() else 1
+    shape = arguments.tensor(call, "ids", ids).shape
+    return shape[-1] if shape else 1

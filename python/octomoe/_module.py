@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from octomoe._composite import Composite
-from octomoe._nests import named_tensors, staying_paths
+from octomoe._nests import named_tensors
 from octomoe._outline import Outline
+from octomoe.hybrid.experts import Hybrid
 
 
 def _forgetting(change: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +74,7 @@ class HoldingModule(torch.nn.Module):
             return super().__getattr__(name)
         if not torch.compiler.is_compiling():
             return self._build(name)
-        if issubclass(self._outlines[name].kind, Composite):  # Its calls break the graph anyway.
+        if self._outlines[name].kind is Hybrid:  # Its calls break the graph anyway.
             return torch.compiler.disable(self._build)(name)
         return self._outlines[name].build(buffers, traced=True)
 
@@ -105,7 +105,8 @@ class HoldingModule(torch.nn.Module):
             f"{path}_" if path != name and path in self._part_names else path: tensor
             for path, tensor in named_tensors(part, name)
         }
-        self._staying[name] = tuple(staying_paths(part, name))
+        on_host = part.cpu_experts if isinstance(part, Hybrid) else None
+        self._staying[name] = tuple(dict(named_tensors(on_host, f"{name}_cpu_experts")))
         if tensors:
             self._outlines[name] = Outline.of(part, iter(tensors))
             self._buffers.update(tensors)

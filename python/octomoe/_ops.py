@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from octomoe import _arguments as arguments
-from octomoe import _native, _workspace
+from octomoe import _native
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -84,11 +84,11 @@ def run(
 ) -> None:
     """`inputs` is x, ids and weights if `router` is "null", and otherwise x and logits."""
     _native.run(
-        _unpack(experts, experts_tensors),
+        _native.Experts(_unpack(experts, experts_tensors)),
         _unpack(router, router_tensors),
         (*inputs, out),
         (x_scale, scale, weight_on, combine, add, live_tokens, ids_out, padding),
-        _workspace.given_or_taken(workspace, experts_tensors[0]),
+        workspace,
     )
 
 
@@ -104,9 +104,9 @@ def grouped(
     workspace: Tensor | None,
 ) -> None:
     _native.grouped(
-        _unpack(experts, experts_tensors),
+        _native.Experts(_unpack(experts, experts_tensors)),
         (x, starts, counts, x_scale, out),
-        _workspace.given_or_taken(workspace, experts_tensors[0]),
+        workspace,
     )
 
 
@@ -119,8 +119,7 @@ def route(
 
 @_operator("slots", "starts", "counts")
 def sort(ids: Tensor, align: int, slots: Tensor, starts: Tensor, counts: Tensor) -> None:
-    scratch = _workspace.take(ids, _native.sort_sizes(ids.numel(), len(starts), align)[1])
-    _native.sort((ids.contiguous(), slots, starts, counts, scratch), len(starts), align)
+    _native.sort((ids.contiguous(), slots, starts, counts), len(starts), align)
 
 
 NO_ROUTER = Packed("null", [])

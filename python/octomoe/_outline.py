@@ -6,9 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from octomoe._nests import named_tensors, parts_of
+from octomoe._nests import named_tensors
 from octomoe._ops import Packed
 from octomoe.weight import FOUR_BIT, Weight
+
+
+def _fields_of(part: Any) -> dict[str, Any]:
+    if isinstance(part, tuple):
+        return {str(index): field for index, field in enumerate(part)}
+    return {own.name: getattr(part, own.name) for own in dataclasses.fields(part) if own.init}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Outline:
             return cls(Tensor, (next(names),), {}, None)
         fields = {
             key: cls.of(field, names) if any(named_tensors(field, key)) else field
-            for key, field in parts_of(part).items()
+            for key, field in _fields_of(part).items()
         }
         inner = [field for field in fields.values() if isinstance(field, Outline)]
         packed = getattr(part, "_packed", None)

@@ -6,11 +6,13 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 
 from octomoe import _arguments as arguments
+from octomoe._nests import node
 
 KINDS = ("silu", "gelu", "gelu_tanh", "relu2", "situ")
 CLAMPS = ("input", "output")
 
 
+@node
 @dataclass(frozen=True, eq=False)
 class Activation:
     """Gated, the result is `f(g) * (u + beta)`.

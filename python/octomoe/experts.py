@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from torch.autograd.graph import increment_version
 
 from octomoe import _arguments as arguments
-from octomoe import _native, _ops, _tuning, _workspace
+from octomoe import _native, _ops, _tuning
 from octomoe._autograd import forbid_backward
 from octomoe._call import Options, top_k_of
+from octomoe._nests import node
 from octomoe._origin import Origin
 from octomoe.activation import KINDS, Activation
 from octomoe.router import Router
@@ -50,9 +52,11 @@ def _as_weight(name: str, value: object) -> Weight:
     try:
         return Weight(value)
     except (TypeError, ValueError) as error:
-        raise type(error)(str(error).replace("Weight: ", f"Experts: {name}.", 1)) from None
+        arguments.rename(error, "Experts", lambda field: f"{name}.{field}")
+        raise
 
 
+@node
 @dataclass(frozen=True, eq=False, init=False)
 class Experts:
     """The experts that this rank holds. Their tensors are read at each call, never copied.
@@ -86,6 +90,7 @@ class Experts:
     origin: Origin | None
     # Each object has its own. So declared, they are no fields.
     _spec: ClassVar[arguments.Spec]
+    _kept: ClassVar[_native.Experts]
     _packed: ClassVar[_ops.Packed]
 
     def __init__(
@@ -129,11 +134,9 @@ class Experts:
         # Weights that were cut again are no longer the part that it describes.
         is_that_part = origin is not None and origin.stop - origin.start == self.down.shape[2]
         vars(self)["origin"] = origin if is_that_part else None
-        vars(self)["_spec"] = self._untuned_spec()
-        _native.check_experts(self._spec)
+        self._describe(self._untuned_spec())
         if isinstance(first, Weight) and layout in ("gate_up", "up_gate"):
             check_stacked_halves(first)
-        self._set_tuning(())
         if self.down.data.is_cuda and (folder := _tuning.folder()):
             self._set_tuning(_tuning.load(folder / self._tuning_key().file_name()))
 
@@ -150,8 +153,12 @@ class Experts:
         )
 
     def _set_tuning(self, entries: tuple[_tuning.Entry, ...]) -> None:
-        spec = (*self._spec[:-1], tuple(map(tuple, entries)))
-        vars(self).update(_spec=spec, _packed=_ops.pack(spec))
+        self._describe((*self._spec[:-1], tuple(map(tuple, entries))))
+
+    def _describe(self, spec: arguments.Spec) -> None:
+        kept = _native.Experts(spec)
+        kept.check()
+        vars(self).update(_spec=spec, _kept=kept, _packed=_ops.pack(spec))
 
     def _with_tuning(self, *entries: _tuning.Entry) -> "Experts":
         """The same layer with these entries alone."""
@@ -234,26 +241,24 @@ class Experts:
         options = Options(x_scale, 1.0, "output", True, None, None)
         result = options.result("grouped", x, 1, out)
         tensors = (x, starts, counts, options.spec("grouped", x)[0], result)
-        if workspace is not None:
-            arguments.tensor("grouped", "workspace", workspace)
         if torch.compiler.is_compiling():
             with torch.no_grad():
-                torch.ops.octomoe.grouped(*self._packed, *tensors, workspace)
+                torch.ops.octomoe.grouped(*self._packed, *tensors, _checked("grouped", workspace))
         else:
-            _native.grouped(
-                self._spec, tensors, _workspace.given_or_taken(workspace, self.down.data)
-            )
-        return self._finish(result, out, (x,))
+            _native.grouped(self._kept, tensors, workspace)
+            if out is not None:
+                increment_version(out)
+        return forbid_backward(result, (x, *self._packed.tensors))
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """Enough for any call of up to `tokens` tokens, whatever its dtypes and options."""
-        return _native.workspace_bytes(self._spec, *_batch_size("workspace_bytes", tokens, top_k))
+        return _native.workspace_bytes(self._kept, *_batch_size("workspace_bytes", tokens, top_k))
 
     def explain(self, tokens: int, top_k: int) -> Plan:
         """The plan for a batch of that size."""
         size = _batch_size("explain", tokens, top_k)
         kernel, precision, workspace_bytes, chunk_tokens, reason, chosen = _native.explain(
-            self._spec, *size
+            self._kept, *size
         )
         choices = tuple(itertools.compress(_tuning.CHOICES, chosen))
         return Plan(kernel, PRECISIONS[precision], workspace_bytes, chunk_tokens, reason, choices)
@@ -271,28 +276,28 @@ class Experts:
         spec = options.spec(call, x)
         top_k = top_k_of(call, inputs[1]) if router is None else router.top_k
         result = options.result(call, x, top_k, out)
-        if workspace is not None:
-            arguments.tensor(call, "workspace", workspace)
         if torch.compiler.is_compiling():
             rule = _ops.NO_ROUTER if router is None else router._packed
+            given = (list(inputs), *spec, result, _checked(call, workspace))
             with torch.no_grad():
-                torch.ops.octomoe.run(*self._packed, *rule, list(inputs), *spec, result, workspace)
+                torch.ops.octomoe.run(*self._packed, *rule, *given)
         else:
             _native.run(
-                self._spec,
+                self._kept,
                 None if router is None else router._spec,
                 (*inputs, result),
                 spec,
-                _workspace.given_or_taken(workspace, self.down.data),
+                workspace,
             )
-        return self._finish(result, out, (*inputs, options.add))
+            if out is not None:
+                increment_version(out)
+        if not torch.is_grad_enabled():
+            return result
+        return forbid_backward(result, (*inputs, options.add, *self._packed.tensors))
 
-    def _finish(
-        self, result: torch.Tensor, out: object, inputs: tuple[torch.Tensor | None, ...]
-    ) -> torch.Tensor:
-        if out is not None and not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version(result)
-        return forbid_backward(result, (*inputs, *self._packed.tensors))
+
+def _checked(call: str, workspace: torch.Tensor | None) -> torch.Tensor | None:
+    return None if workspace is None else arguments.tensor(call, "workspace", workspace)
 
 
 def _batch_size(method: str, tokens: int, top_k: int) -> tuple[int, int]:

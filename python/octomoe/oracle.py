@@ -47,5 +47,6 @@ def reference(
         raise ValueError(
             f"reference: out has shape {list(out.shape)}, but must be {list(result.shape)}."
         )
-    _native.reference(_on_cpu(experts._spec), (x, _on_cpu(ids), _on_cpu(weights), result), spec)
+    layer = _native.Experts(_on_cpu(experts._spec))
+    _native.reference(layer, (x, _on_cpu(ids), _on_cpu(weights), result), spec)
     return result if out is None else out.copy_(result)

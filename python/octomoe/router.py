@@ -7,11 +7,13 @@ import torch
 from octomoe import _arguments as arguments
 from octomoe import _native, _ops
 from octomoe._autograd import forbid_backward
+from octomoe._nests import node
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus", "none")
 GROUP_SCORES = ("top2", "max")
 
 
+@node
 @dataclass(frozen=True, eq=False)
 class Router:
     """A routing rule. All of it is computed in FP32.

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from octomoe import _arguments as arguments
+from octomoe._nests import node
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 GAIN_ON = ("output", "input")
@@ -17,6 +18,7 @@ LEAST_EPS = 1e-30
 LATENT_PLACES = ("input", "expert", "sum")
 
 
+@node
 @dataclass(frozen=True, eq=False)
 class Norm:
     """`gain * v / sqrt(mean(v ** 2) + eps)` over the last axis, in FP32.
@@ -47,6 +49,7 @@ class Norm:
         return values * gain if self.gain_on == "output" else values
 
 
+@node
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Norms:
     """A layer's norms, by what each one normalises.
@@ -73,6 +76,7 @@ class Norms:
                 arguments.instance("Norms", place.name, norm, Norm)
 
 
+@node
 @dataclass(frozen=True, eq=False)
 class Latent:
     """Two linear layers, between which the routed experts run. Each computes in its own dtype.

@@ -6,6 +6,7 @@ import torch
 
 from octomoe import _arguments as arguments
 from octomoe import _native
+from octomoe._nests import node
 
 FORMATS = ("bf16", "fp16", "fp32", "fp8", "int8", "uint8", "int4", "mxfp4", "nvfp4")
 FLOAT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -29,6 +30,7 @@ def usual_block(format: str) -> tuple[int, int]:
     return (1, 32) if format == "int4" else _SQUARE
 
 
+@node
 @dataclass(frozen=True, eq=False, repr=False)
 class Weight:
     """Weights whose values are `(code - zero) * scale`. They are read at each call, never copied.
@@ -112,12 +114,14 @@ def check_stacked_halves(gate_up: Weight) -> None:
         return
     intermediate, block_rows = gate_up.shape[1] // 2, gate_up.block[0]
     if 2 * (intermediate % block_rows) > block_rows:
-        raise ValueError(
-            f"Experts: gate_up.scale has {2 * -(-intermediate // block_rows)} row blocks, which "
+        raise arguments.wrong_value(
+            "Experts",
+            "gate_up.scale",
+            f"has {2 * -(-intermediate // block_rows)} row blocks, which "
             f"for an intermediate of {intermediate} and blocks of {block_rows} rows can be read in "
             "two ways. If gate and up were quantised apart, as in most checkpoints, pass them as a "
             "pair (gate, up). If they were quantised as one matrix, pass Weight(..., "
-            "blocked_whole=True)."
+            "blocked_whole=True).",
         )
 
 

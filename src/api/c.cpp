@@ -32,7 +32,7 @@ class Arguments {
 
   template <class T>
   T& required(const char* name, T* pointer) const {
-    if (pointer == nullptr) core::refuse(call_, name, " is NULL, but must be given.");
+    if (pointer == nullptr) core::refuse(call_, name, "is NULL, but must be given.");
     return *pointer;
   }
 
@@ -40,8 +40,8 @@ class Arguments {
     const octomoe_tensor& given = required(name, pointer);
     const auto field = [&](const char* suffix, std::int32_t value, int least, int most) {
       if (value < least || value > most) {
-        core::refuse(call_, name, suffix, " is ", value, ", but must be from ", least, " to ", most,
-                     ".");
+        core::refuse(call_, core::join(name, suffix), "is ", value, ", but must be from ", least,
+                     " to ", most, ".");
       }
       return value;
     };
@@ -139,7 +139,7 @@ class Arguments {
     const std::size_t size = required(name, pointer).size;
     if (size != sizeof(T) && size != earlier) {
       core::refuse(
-          call_, name, ".size is ", size, ", but must be ", sizeof(T),
+          call_, core::join(name, ".size"), "is ", size, ", but must be ", sizeof(T),
           ". Start from its OCTOMOE_DEFAULT_ macro, in a header no newer than the library.");
     }
     T whole{};

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <tuple>
 #include <utility>
 
 #include "api/dispatch.h"
+#include "api/internal.h"
 #include "core/arena.h"
 #include "core/checks/batch.h"
 #include "core/checks/layer.h"
@@ -62,9 +64,14 @@ void launch(const core::Layer& layer, const Tuning& tuning, const core::Batch& b
   }
 }
 
-std::byte* checked_workspace(const core::CallChecks& checks, const Tensor& workspace,
+std::byte* checked_workspace(const core::CallChecks& checks, const api::Scratch& scratch,
                              const core::Layer& layer, const core::Batch& batch) {
-  return checks.workspace(workspace, bytes_needed(layer, batch.tokens, batch.top_k));
+  const std::size_t bytes = bytes_needed(layer, batch.tokens, batch.top_k);
+  return checks.workspace(scratch(bytes), bytes);
+}
+
+api::Scratch given(const Tensor& workspace) {
+  return [&](std::size_t /*bytes*/) { return workspace; };
 }
 
 }  // namespace
@@ -81,31 +88,13 @@ Experts::Experts(const Weight& gate, const Weight& up, const Weight& down,
 void Experts::operator()(const Tensor& x, const Tensor& ids, const Tensor& weights,
                          const Tensor& out, const Tensor& workspace, const CallOptions& options,
                          const Context& context) const {
-  core::CallChecks checks("experts", *layer_, x, out, core::kValueTypes, options);
-  const core::Batch batch = checks.with_ids(ids, weights);
-  launch(*layer_, tuning_for(batch.tokens, batch.top_k), batch,
-         checked_workspace(checks, workspace, *layer_, batch), context,
-         [](const core::Batch&, const RoutingScratch&) {});
+  api::run(*this, x, ids, weights, out, given(workspace), options, context);
 }
 
 void Experts::grouped(const Tensor& x, const std::optional<Tensor>& starts, const Tensor& counts,
                       const Tensor& out, const Tensor& workspace,
                       const std::optional<Tensor>& x_scale, const Context& context) const {
-  core::Layer layer = *layer_;
-  layer.subset = {.map = {}, .first = 0, .total = experts(), .count = experts()};
-  const CallOptions options{.x_scale = x_scale};
-  core::CallChecks checks("grouped", layer, x, out, core::kValueTypes, options);
-  core::Grouping grouping;
-  const core::Batch batch = checks.with_groups(starts, counts, grouping);
-  launch(layer, {}, batch, checked_workspace(checks, workspace, layer, batch), context,
-         [&](core::Batch& chunk, const RoutingScratch& scratch) {
-           grouping.first_row = chunk.first_token;
-           grouping.rows = chunk.tokens;
-           grouping.max_sms = layer.max_sms;
-           grouping.ids = chunk.ids = scratch.ids;
-           grouping.weights = chunk.weights = scratch.weights;
-           api::backend_for(layer.device).assign(grouping, layer.device, context);
-         });
+  api::run_grouped(*this, x, starts, counts, out, given(workspace), x_scale, context);
 }
 
 std::size_t Experts::workspace_bytes(std::int64_t tokens, std::int64_t top_k) const {
@@ -142,13 +131,30 @@ Device Experts::device() const { return layer_->device; }
 void moe(const Tensor& x, const Tensor& logits, const Router& router, const Experts& experts,
          const Tensor& out, const Tensor& workspace, const CallOptions& options,
          const Context& context) {
+  api::run_routed(experts, x, logits, router, out, given(workspace), options, context);
+}
+
+void api::run(const Experts& experts, const Tensor& x, const Tensor& ids, const Tensor& weights,
+              const Tensor& out, const Scratch& scratch, const CallOptions& options,
+              const Context& context) {
+  const core::Layer& layer = experts.layer();
+  core::CallChecks checks("experts", layer, x, out, core::kValueTypes, options);
+  const core::Batch batch = checks.with_ids(ids, weights);
+  launch(layer, experts.tuning_for(batch.tokens, batch.top_k), batch,
+         checked_workspace(checks, scratch, layer, batch), context,
+         [](const core::Batch&, const RoutingScratch&) {});
+}
+
+void api::run_routed(const Experts& experts, const Tensor& x, const Tensor& logits,
+                     const Router& router, const Tensor& out, const Scratch& scratch,
+                     const CallOptions& options, const Context& context) {
   const core::Layer& layer = experts.layer();
   core::CallChecks checks("moe", layer, x, out, core::kValueTypes, options);
   core::Routing routing;
   const core::Batch batch = checks.with_logits(logits, router, routing);
   launch(layer, experts.tuning_for(batch.tokens, batch.top_k), batch,
-         checked_workspace(checks, workspace, layer, batch), context,
-         [&](core::Batch& chunk, const RoutingScratch& scratch) {
+         checked_workspace(checks, scratch, layer, batch), context,
+         [&](core::Batch& chunk, const RoutingScratch& routed) {
            core::Routing step = routing;
            step.tokens = chunk.tokens;
            step.max_sms = layer.max_sms;
@@ -156,16 +162,47 @@ void moe(const Tensor& x, const Tensor& logits, const Router& router, const Expe
            step.logits = routing.logits.from_row(chunk.first_token);
            step.padding = routing.padding.from_row(chunk.first_token);
            step.ids_copy = routing.ids_copy.from_row(chunk.first_token);
-           step.ids = chunk.ids = scratch.ids;
-           step.weights = chunk.weights = scratch.weights;
+           step.ids = chunk.ids = routed.ids;
+           step.weights = chunk.weights = routed.weights;
            api::backend_for(layer.device).route(step, layer.device, context);
          });
+}
+
+void api::run_grouped(const Experts& experts, const Tensor& x, const std::optional<Tensor>& starts,
+                      const Tensor& counts, const Tensor& out, const Scratch& scratch,
+                      const std::optional<Tensor>& x_scale, const Context& context) {
+  core::Layer layer = experts.layer();
+  layer.subset = {.map = {}, .first = 0, .total = experts.experts(), .count = experts.experts()};
+  const CallOptions options{.x_scale = x_scale};
+  core::CallChecks checks("grouped", layer, x, out, core::kValueTypes, options);
+  core::Grouping grouping;
+  const core::Batch batch = checks.with_groups(starts, counts, grouping);
+  launch(layer, {}, batch, checked_workspace(checks, scratch, layer, batch), context,
+         [&](core::Batch& chunk, const RoutingScratch& routed) {
+           grouping.first_row = chunk.first_token;
+           grouping.rows = chunk.tokens;
+           grouping.max_sms = layer.max_sms;
+           grouping.ids = chunk.ids = routed.ids;
+           grouping.weights = chunk.weights = routed.weights;
+           api::backend_for(layer.device).assign(grouping, layer.device, context);
+         });
+}
+
+void api::check_call(const char* call, const Experts& experts, Device device, const Tensor& x,
+                     const Tensor& ids, const Tensor& weights, const Tensor& out,
+                     const CallOptions& options, const std::optional<Tensor>& workspace,
+                     std::size_t workspace_bytes) {
+  core::Layer layer = experts.layer();
+  layer.device = device;
+  core::CallChecks checks(call, layer, x, out, core::kValueTypes, options);
+  checks.with_ids(ids, weights);
+  if (workspace) std::ignore = checks.workspace(*workspace, workspace_bytes);
 }
 
 void reference(const Experts& experts, const Tensor& x, const Tensor& ids, const Tensor& weights,
                const Tensor& out, const CallOptions& options, const Context& context) {
   if (experts.device().kind != DeviceKind::cpu) {
-    core::refuse("reference", "experts is on ", core::text(experts.device()),
+    core::refuse("reference", "experts", "is on ", core::text(experts.device()),
                  ", but must be on the CPU.");
   }
   core::CallChecks checks("reference", experts.layer(), x, out, {DType::fp64}, options);

@@ -3,6 +3,7 @@
 #include <iterator>
 
 #include "api/dispatch.h"
+#include "api/internal.h"
 #include "core/checks/argument.h"
 
 namespace octomoe {
@@ -29,8 +30,8 @@ bool try_send(std::span<const Transfer> transfers, Device device, const Context&
     if (elements == 0) continue;
     if (!contiguous) return false;
     if (source.data == nullptr || target.data == nullptr) {
-      core::refuse(kCall, "a ", source.data == nullptr ? "source" : "target",
-                   "'s data is null, but must point to its ", elements, " elements.");
+      core::refuse(kCall, source.data == nullptr ? "a source's data" : "a target's data",
+                   "is null, but must point to its ", elements, " elements.");
     }
     copies.runs[copies.count++] = {static_cast<const std::byte*>(source.data),
                                    static_cast<std::byte*>(target.data),
@@ -38,6 +39,14 @@ bool try_send(std::span<const Transfer> transfers, Device device, const Context&
   }
   if (copies.count > 0) api::backend_for(device).send(copies, device, context);
   return true;
+}
+
+void api::synchronize(Device device, const Context& context) {
+  backend_for(device).synchronize(device, context);
+}
+
+void api::hold_until(std::uint32_t& flag, Device device, const Context& context) {
+  backend_for(device).hold_until(flag, device, context);
 }
 
 }  // namespace octomoe

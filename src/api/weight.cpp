@@ -17,7 +17,7 @@ void quantize(const Tensor& values, const Weight& into, const Context& context, 
   source.on(target.device, "data")
       .shaped({target.experts, target.matrix.rows, target.matrix.cols}, "the shape of data");
   if (!into.scale) {
-    core::refuse(kCall, "format is \"", core::name_of(target.matrix.format),
+    core::refuse(kCall, "format", "is \"", core::name_of(target.matrix.format),
                  "\", but must be one with a scale.");
   }
   core::Argument(kCall, "scale", *into.scale, {into.scale->dtype}).contiguous();
@@ -28,7 +28,7 @@ void quantize(const Tensor& values, const Weight& into, const Context& context, 
   }
   core::Argument(kCall, "data", into.data, {into.data.dtype}).contiguous();
   if (into.offset != Extent{}) {
-    core::refuse(kCall, "offset is ", core::text({into.offset[0], into.offset[1]}),
+    core::refuse(kCall, "offset", "is ", core::text({into.offset[0], into.offset[1]}),
                  ", but must be [0, 0]: quantise the whole matrix, then take shards.");
   }
   const core::Quantization job{

@@ -1,6 +1,8 @@
 #include "cpu/backend.h"
 
 #include <algorithm>
+#include <atomic>
+#include <thread>
 
 #include "core/threads.h"
 #include "cpu/isa.h"
@@ -62,6 +64,13 @@ class CpuBackend final : public core::Backend {
   void send(const core::Copies& copies, Device /*device*/,
             const Context& /*context*/) const override {
     for (const core::Copies::Run& run : copies.runs) std::copy_n(run.source, run.bytes, run.target);
+  }
+
+  void synchronize(Device /*device*/, const Context& /*context*/) const override {}
+
+  void hold_until(std::uint32_t& flag, Device /*device*/,
+                  const Context& /*context*/) const override {
+    while (std::atomic_ref(flag).load() == 0) std::this_thread::yield();
   }
 
   void read_probe(const std::byte* data, std::size_t bytes, Device /*device*/,

@@ -5,6 +5,7 @@
 
 #include "core/batch.h"
 #include "core/layer.h"
+#include "core/meanwhile.h"
 #include "core/quantization.h"
 #include "core/routing.h"
 #include "core/sorting.h"

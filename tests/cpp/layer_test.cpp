@@ -196,6 +196,17 @@ TEST(Errors, MalformedViewsAreRefused) {
   EXPECT_THROW(call_with([](Tensor& x) { x.dtype = DType::int32; }), TypeError);
 }
 
+TEST(Errors, KeepTheArgumentApartFromTheProblem) {
+  try {
+    const Router router(0);
+    FAIL();
+  } catch (const ValueError& error) {
+    EXPECT_STREQ(error.what(), "Router: top_k is 0, but must be from 1 to 64.");
+    EXPECT_EQ(error.argument(), "top_k");
+    EXPECT_STREQ(error.problem(), "is 0, but must be from 1 to 64.");
+  }
+}
+
 TEST(Empty, NullPointersAreLegalWithoutTokens) {
   const Case c(1, 16, 16);
   const auto empty = [](DType dtype, int cols) {

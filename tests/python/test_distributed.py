@@ -293,18 +293,18 @@ def test_one_ranks_bad_call_fails_on_all_and_the_next_works(ranks, kind):
     small = x.new_empty(8, dtype=torch.uint8)
     more = {name: tensor.repeat(11, 1) for name, tensor in good.items()} | {"out": None}
     mistakes = [
-        ({"x": x[:, :5]}, "x has shape [4, 5], but must be [4, 320]"),
+        ({"x": x[:, :5]}, "x has shape [4, 5], but must be [..., 320]"),
         ({"x": x.half()}, "x's dtype is 'torch.bfloat16' on rank 0, but 'torch.float16' on rank 1"),
         ({"x": x.to(model.FP8)}, "x_scale is missing"),
         ({"x": x.to(model.FP8), "x_scale": weights[:2]}, "x_scale has shape [2, 3]"),
         ({"ids": ids[:, :2], "weights": weights[:, :2]}, "top_k is 3 on rank 0, but 2 on rank 1"),
         ({"ids": ids[:, :0]}, "top_k from 1 to 64"),
-        ({"ids": weights}, "ids has dtype torch.float32"),
+        ({"ids": weights}, "ids has dtype float32"),
         ({"weights": None}, "weights is a NoneType"),
         ({"weights": weights.to("meta")}, "weights is on meta"),
         ({"scale": 2}, "scale is 1.0 on rank 0, but 2.0 on rank 1"),
         ({"scale": torch.inf}, "scale is inf"),
-        ({"add": x, "combine": False}, "add was given"),
+        ({"add": x, "combine": False, "out": None}, "add was given"),
         ({"live_tokens": ids}, "live_tokens has shape [4, 3]"),
         ({"out": x[:3]}, "out has shape [3, 320]"),
         ({"out": x[:1].expand_as(x)}, "make its elements overlap"),

@@ -41,7 +41,8 @@ class Matrices(NamedTuple):
         try:
             return Weight(**self._asdict())
         except (TypeError, ValueError) as error:
-            raise type(error)(str(error).replace("Weight: ", f"{CALL}: {name}.", 1)) from None
+            arguments.rename(error, CALL, lambda field: f"{name}.{field}")
+            raise
 
     def is_blocked_by_halves(self) -> bool:
         """Whether gate and up, which checkpoints quantise apart, meet inside a block."""
@@ -65,15 +66,19 @@ class Matrices(NamedTuple):
 def _check_storage(name: str, value: object, format: str | None) -> Tensor:
     data = arguments.tensor(CALL, name, value)
     if data.dtype not in _STORED_AS[format]:
-        raise TypeError(
-            f"{CALL}: {name} has dtype {data.dtype}, but the other arguments describe "
+        raise arguments.refusal(
+            TypeError,
+            CALL,
+            name,
+            f"has dtype {data.dtype}, but the other arguments describe "
             f"{format or 'unquantised'} weights, which must be "
-            f"{' or '.join(map(str, _STORED_AS[format]))}: {PACKED}."
+            f"{' or '.join(map(str, _STORED_AS[format]))}: {PACKED}.",
         )
     if data.dim() != 3:
-        raise ValueError(
-            f"{CALL}: {name} has shape {list(data.shape)}, but must be [experts, rows, cols]: "
-            f"{PACKED}."
+        raise arguments.wrong_value(
+            CALL,
+            name,
+            f"has shape {list(data.shape)}, but must be [experts, rows, cols]: {PACKED}.",
         )
     return data
 

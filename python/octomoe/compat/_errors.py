@@ -3,7 +3,6 @@
 import enum
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, ParamSpec, TypeVar, get_args
 
@@ -38,8 +37,6 @@ ENGINE_NAMES = {
     )
 }
 
-_SUBJECT = re.compile(r"^\w+: ([\w.]+)")
-
 
 def _never_taken(annotation: object) -> tuple[type, ...]:
     """In lists this long, an argument one place off lands in a flag, which would just be true."""
@@ -56,9 +53,6 @@ def reworded(names: Mapping[str, str]) -> Callable[[Callable[P, T]], Callable[P,
         parameters = inspect.signature(function).parameters
         never = {name: _never_taken(each.annotation) for name, each in parameters.items()}
 
-        def subject(match: re.Match[str]) -> str:
-            return f"{function.__name__}: {names.get(match[1], match[1])}"
-
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             try:
@@ -68,7 +62,7 @@ def reworded(names: Mapping[str, str]) -> Callable[[Callable[P, T]], Callable[P,
                         raise arguments.wrong_type(CALL, name, value, f"of type {kind}")
                 return function(*args, **kwargs)
             except (TypeError, ValueError) as error:
-                error.args = (_SUBJECT.sub(subject, str(error)),)
+                arguments.rename(error, function.__name__, lambda name: names.get(name, name))
                 raise
 
         return call
@@ -78,7 +72,7 @@ def reworded(names: Mapping[str, str]) -> Callable[[Callable[P, T]], Callable[P,
 
 def refuse(name: str, value: object, expected: str) -> NoReturn:
     came = "was given" if isinstance(value, Tensor) else f"is {value!r}"
-    raise ValueError(f"{CALL}: {name} {came}, but must be {expected}.")
+    raise arguments.wrong_value(CALL, name, f"{came}, but must be {expected}.")
 
 
 def require(name: str, value: object, only: object, reason: str) -> None:
@@ -105,7 +99,7 @@ def shaped(name: str, value: object, meaning: str, *sizes: int | None) -> Tensor
         for size, actual in zip(sizes, tensor.shape, strict=True)
     ):
         expected = ", ".join("any" if size is None else str(size) for size in sizes)
-        raise ValueError(
-            f"{CALL}: {name} has shape {list(tensor.shape)}, but must be [{expected}] ({meaning})."
+        raise arguments.wrong_value(
+            CALL, name, f"has shape {list(tensor.shape)}, but must be [{expected}] ({meaning})."
         )
     return tensor

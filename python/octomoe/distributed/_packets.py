@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from octomoe._composite import FP8, SCALE_COLS, Batch
+from octomoe._batch import SCALE_COLS, Batch
+from octomoe._call import FP8
 from octomoe.weight import quantize
 
 #: That of the kernels' widest loads, since they read x where it arrives.

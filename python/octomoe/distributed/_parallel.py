@@ -8,8 +8,9 @@ from torch import Tensor
 
 from octomoe import _arguments as arguments
 from octomoe._autograd import forbid_backward
-from octomoe._call import Options
-from octomoe._composite import Batch, Composite, Inputs
+from octomoe._batch import Batch
+from octomoe._call import Inputs, Options
+from octomoe._composite import Composite
 from octomoe._subset import stated_total
 from octomoe.distributed._ranks import Facts, Ranks
 from octomoe.experts import Experts
@@ -54,9 +55,9 @@ class Parallel(Composite):
         out: Tensor | None,
         workspace: Tensor | None,
     ) -> Tensor:
-        hidden, ranks = self.experts.down.shape[1], self._ranks
+        experts, ranks = self.experts, self._ranks
         with ranks.failing_together(ranks.agree):
-            batch = Batch(self._name, hidden, ranks.device, inputs, options, out)
+            batch = Batch(self._name, experts, experts.down.data, inputs, options, out)
         facts: Facts = {
             "top_k": batch.top_k,
             "x's dtype": str(batch.x.dtype),
@@ -67,7 +68,7 @@ class Parallel(Composite):
         }
         with torch.no_grad():
             result = batch.finish(self._sums(batch, facts, workspace))
-        return forbid_backward(result, (*inputs, options.add, *self.experts._packed.tensors))
+        return forbid_backward(result, (*inputs, options.add, *experts._packed.tensors))
 
     @abc.abstractmethod
     def _sums(self, batch: Batch, facts: Facts, workspace: Tensor | None) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from octomoe import _arguments as arguments
-from octomoe._composite import Batch, is_capturing
+from octomoe._batch import Batch
+from octomoe._composite import is_capturing
 from octomoe._subset import held_ids, looked_up, stated_total
 from octomoe.distributed._coverage import check_slices_alike
 from octomoe.distributed._packets import Packets

@@ -5,7 +5,7 @@ import dataclasses
 import torch.distributed as dist
 from torch import Tensor
 
-from octomoe._composite import Batch
+from octomoe._batch import Batch
 from octomoe._subset import held_ids, stated_total
 from octomoe.distributed._coverage import check_slices_tile
 from octomoe.distributed._parallel import Parallel

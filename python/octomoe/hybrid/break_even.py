@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from octomoe._composite import Inputs
+from octomoe._call import Inputs
 from octomoe._subset import held_ids
 from octomoe.experts import Experts
 from octomoe.hybrid import slices

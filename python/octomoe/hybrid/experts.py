@@ -1,8 +1,7 @@
 """Running both sides of a layer at once."""
 
-import functools
 import math
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 import torch
@@ -11,9 +10,10 @@ from torch import Tensor
 from octomoe import _arguments as arguments
 from octomoe import _native
 from octomoe._autograd import forbid_backward
-from octomoe._call import Options, top_k_of
-from octomoe._composite import Batch, Composite, Inputs, is_capturing
-from octomoe._nests import STAYS
+from octomoe._batch import Batch
+from octomoe._call import Inputs, Options, top_k_of
+from octomoe._composite import Composite, is_capturing
+from octomoe._nests import node
 from octomoe._subset import held_ids, stated_total
 from octomoe.experts import Experts
 from octomoe.hybrid.break_even import FEW_ROWS, break_even_rows
@@ -23,6 +23,7 @@ from octomoe.hybrid.streaming import Stream
 _CALL = "Hybrid"
 
 
+@node
 @dataclass(frozen=True, eq=False)
 class Hybrid(Composite):
     """Called like `experts`, on GPU tensors. A call waits for its inputs, so no graph captures it.
@@ -36,7 +37,7 @@ class Hybrid(Composite):
     """
 
     gpu_experts: Experts | None
-    cpu_experts: Experts = field(metadata=STAYS)
+    cpu_experts: Experts
     _: KW_ONLY
     stream: bool | None = None
     # Each object has its own. So declared, they are no fields.
@@ -105,7 +106,7 @@ class Hybrid(Composite):
     def _checked(self, inputs: Inputs, options: Options, out: Tensor | None) -> Batch:
         x = arguments.tensor(_CALL, "x", inputs[0])
         anchor = x if self.gpu_experts is None and x.is_cuda else self.sides[0].down.data
-        return Batch(_CALL, self.cpu_experts.down.shape[1], anchor.device, inputs, options, out)
+        return Batch(_CALL, self.cpu_experts, anchor, inputs, options, out)
 
     def _on_host(
         self,
@@ -121,12 +122,12 @@ class Hybrid(Composite):
         gpu, x = self.gpu_experts, inputs[0]
         if isinstance(options.x_scale, (int, float)):
             options = options._replace(x_scale=x.new_full((), options.x_scale, dtype=torch.float32))
+        _, scale, weight_on, combine, _, _, *absent = spec = options.spec(_CALL, x)
         staging = Staging.send(
             (*inputs, options.x_scale, options.add if gpu is None else None, options.live_tokens),
-            (queue, options.combine is True),
+            (queue, combine),
             lambda: self._checked(inputs, options, None).result,
         )
-        _, scale, weight_on, combine, _, _, *absent = spec = options.spec(_CALL, x)
 
         def drive_gpu() -> Tensor:
             if out is None:
@@ -136,17 +137,15 @@ class Hybrid(Composite):
             if gpu is None:
                 result.copy_(staging.finished_sums())
             else:
-                scratch = workspace if workspace is not None else functools.partial(_scratch, x)
-                _native.run(gpu._spec, None, (*inputs, staging.gpu_sums), spec, scratch)
+                _native.run(gpu._kept, None, (*inputs, staging.gpu_sums), spec, workspace)
                 torch.add(staging.gpu_sums, staging.finished_sums(), out=result)
             return forbid_backward(result, (*inputs, options.add, *self._tensors))
 
-        *host_inputs, x_scale, add, live = staging.arrived()
+        *host_inputs, x_scale, add, live = staging.inputs
         return _native.run_beside(
-            self.cpu_experts._spec,
+            self.cpu_experts._kept,
             (*host_inputs, staging.host_sums),
             (x_scale, scale, weight_on, combine, add, live, *absent),
-            staging.host_workspace,
             drive_gpu,
             staging.finished,
         )
@@ -180,8 +179,3 @@ class Hybrid(Composite):
             return Hybrid(None, self.cpu_experts, stream=stream)
 
         return break_even_rows(self.cpu_experts, device, alone)
-
-
-def _scratch(beside: Tensor, size_bytes: int) -> Tensor:
-    """Never the thread's own workspace, which the host's experts are using."""
-    return beside.new_empty(size_bytes, dtype=torch.uint8)

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octomoe import _native, _workspace
-from octomoe.hybrid.driver import GpuQueue, HostQueue
+from octomoe import _native
 from octomoe.hybrid.pinned import seen_from
 
 _per_thread = threading.local()
@@ -27,7 +26,8 @@ class Staging:
         x = inputs[0]
         host_empty = functools.partial(torch.empty, device="cpu", pin_memory=x.is_cuda)
         with torch.inference_mode(False):  # Later calls may be outside it.
-            self._inputs = tuple(
+            #: On the host.
+            self.inputs: tuple[Any, ...] = tuple(
                 t if t is None else host_empty(t.shape, dtype=t.dtype) for t in inputs
             )
             self.host_sums = host_empty(shape, dtype=torch.float32)
@@ -35,16 +35,14 @@ class Staging:
             self.gpu_sums = x.new_empty(shape, dtype=torch.float32)
             #: Set by the host's threads, once `host_sums` is whole.
             self.finished = host_empty(1, dtype=torch.int32)
-        self.host_workspace = functools.partial(_workspace.take, self.host_sums)
-        self._queue = GpuQueue() if x.is_cuda else HostQueue()
-        if isinstance(self._queue, GpuQueue):  # The allocator does not know that it uses them.
-            weakref.finalize(self, self._queue.stream.synchronize).atexit = False
+        if x.is_cuda:  # The allocator does not know that the stream uses them.
+            weakref.finalize(self, torch.cuda.current_stream().synchronize).atexit = False
 
     @staticmethod
     def send(
         inputs: tuple[Any, ...], kind: object, checked_result: Callable[[], Tensor]
     ) -> "Staging":
-        """Starts copying the inputs to the host.
+        """Copies the inputs to the host. By then the stream has also read the last call's sums.
 
         Args:
             kind: All else that tells calls apart, such as their stream.
@@ -53,27 +51,22 @@ class Staging:
         """
         kept: dict[Any, Staging] = vars(_per_thread)
         staging = kept.get(kind)
-        if staging and _native.send(inputs, staging._inputs, staging.gpu_sums):
+        if staging and _native.send(inputs, staging.inputs, staging.gpu_sums):
             return staging
         shape = checked_result().shape
         inputs = tuple(t if t is None else t.contiguous() for t in inputs)
-        if staging and _native.send(inputs, staging._inputs, staging.gpu_sums):
+        if staging and _native.send(inputs, staging.inputs, staging.gpu_sums):
             return staging
         kept.clear()
         staging = kept[kind] = Staging(inputs, shape)
-        if not _native.send(inputs, staging._inputs, staging.gpu_sums):
+        if not _native.send(inputs, staging.inputs, staging.gpu_sums):
             raise TypeError("Hybrid: an input is no plain tensor with data, but each must be.")
         return staging
-
-    def arrived(self) -> tuple[Any, ...]:
-        """The inputs, on the host. By now the stream has also read the last call's sums."""
-        self._queue.synchronize()
-        return self._inputs
 
     def finished_sums(self) -> Tensor:
         """`host_sums`, for the stream's next kernels, which it holds until the host has finished.
 
         The host's threads need neither this one nor CUDA to finish, so it cannot deadlock.
         """
-        self._queue.hold_until(self.finished)
+        _native.hold_until(self.finished, self.gpu_sums)
         return self._host_sums_on_gpu

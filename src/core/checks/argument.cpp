@@ -27,7 +27,7 @@ std::string text(Device device) {
 int in_range(const char* call, const char* name, std::int64_t value, std::int64_t least,
              std::int64_t most) {
   if (value < least || value > most) {
-    refuse(call, name, " is ", value, ", but must be from ", least, " to ", most, ".");
+    refuse(call, name, "is ", value, ", but must be from ", least, " to ", most, ".");
   }
   return static_cast<int>(value);
 }
@@ -41,8 +41,8 @@ Argument::Argument(const char* call, const char* owner, const char* name, const 
       if (!expected.empty()) expected += &dtype + 1 == dtypes.end() ? " or " : ", ";
       expected += text(dtype);
     }
-    throw TypeError(join(call, ": ", owner, name, " has dtype ", text(tensor.dtype),
-                         ", but must be ", expected, "."));
+    throw TypeError(call, join(owner, name),
+                    join("has dtype ", text(tensor.dtype), ", but must be ", expected, "."));
   }
   if (tensor.rank < 0 || tensor.rank > kMaxRank) {
     fail("has ", tensor.rank, " axes, but may have at most ", kMaxRank, ".");

@@ -36,10 +36,10 @@ std::string join(const Parts&... parts) {
   return stream.str();
 }
 
-/// Throws ValueError, as "call: parts".
+/// Throws ValueError, as "call: name parts".
 template <class... Parts>
-[[noreturn]] void refuse(const char* call, const Parts&... parts) {
-  throw ValueError(join(call, ": ", parts...));
+[[noreturn]] void refuse(const char* call, const std::string& name, const Parts&... parts) {
+  throw ValueError(call, name, join(parts...));
 }
 
 /// Checks that the number called `name` is in [least, most].
@@ -61,7 +61,7 @@ class Argument {
   /// Throws ValueError, as "call: name parts".
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
-    refuse(call_, owner_, name_, " ", parts...);
+    refuse(call_, join(owner_, name_), parts...);
   }
   /// Throws ValueError, as "call: name has shape [...], but parts".
   template <class... Parts>

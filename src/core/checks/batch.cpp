@@ -6,11 +6,6 @@
 #include "core/checks/routing.h"
 
 namespace octomoe::core {
-namespace {
-
-constexpr const char* kAnchor = "the experts' weights";
-
-}  // namespace
 
 std::byte* aligned_scratch(const Argument& workspace, std::size_t needed_bytes, const char* sizer) {
   const auto bytes = static_cast<std::size_t>(workspace.elements() * size_bytes(workspace->dtype));
@@ -35,7 +30,7 @@ CallChecks::CallChecks(const char* call, const Layer& layer, const Tensor& x, co
       options_(options),
       x_(call, "x", x, {DType::bf16, DType::fp16, DType::fp32, DType::fp8}),
       out_(call, "out", out, out_types) {
-  x_.on(layer.device, kAnchor);
+  x_.on(layer.device, "the experts' weights");
   if (x.rank < 1 || x_.last() != layer.hidden()) {
     x_.fail_shape("must be [..., ", layer.hidden(), "], the experts' hidden size.");
   }
@@ -43,8 +38,8 @@ CallChecks::CallChecks(const char* call, const Layer& layer, const Tensor& x, co
 }
 
 Batch CallChecks::with_ids(const Tensor& ids, const Tensor& weights) {
-  if (options_.ids_out) refuse(call_, "ids_out was given, but only moe takes it.");
-  if (options_.padding) refuse(call_, "padding was given, but only moe takes it.");
+  if (options_.ids_out) refuse(call_, "ids_out", "was given, but only moe takes it.");
+  if (options_.padding) refuse(call_, "padding", "was given, but only moe takes it.");
   const Argument chosen(call_, "ids", ids, kIndexTypes);
   if (ids.rank < 1 || chosen.last() < 1 || chosen.last() > kMaxTopK) {
     chosen.fail_shape("must be [..., top_k], with top_k from 1 to ", kMaxTopK, ".");
@@ -63,7 +58,7 @@ Batch CallChecks::with_ids(const Tensor& ids, const Tensor& weights) {
 
 Batch CallChecks::with_logits(const Tensor& logits, const Router& router, Routing& routing) {
   const Argument scores(call_, "logits", logits, kFloatTypes);
-  scores.on(layer_.device, kAnchor);
+  scores.on(layer_.device, "x");
   routing = check_routing(call_, router, scores);
   scores.per_token(x_, {routing.experts}, "one logit per expert");
   const Subset& subset = layer_.subset;
@@ -119,9 +114,10 @@ Batch CallChecks::check_common(std::int64_t top_k) {
   batch.scale = options_.scale;
   batch.weight_on = options_.weight_on;
   batch.combine = options_.combine;
-  if (!std::isfinite(batch.scale)) refuse(call_, "scale is ", batch.scale, ", but must be finite.");
+  if (!std::isfinite(batch.scale))
+    refuse(call_, "scale", "is ", batch.scale, ", but must be finite.");
 
-  out_.on(layer_.device, kAnchor);
+  out_.on(layer_.device, "x");
   if (batch.combine) {
     out_.per_token(x_, {layer_.hidden()}, "hidden values");
   } else {
@@ -131,7 +127,8 @@ Batch CallChecks::check_common(std::int64_t top_k) {
   batch.x = check_x();
 
   if (options_.add) {
-    if (!batch.combine) refuse(call_, "add was given, but combine=False leaves no sum to add to.");
+    if (!batch.combine)
+      refuse(call_, "add", "was given, but combine=False leaves no sum to add to.");
     const Argument add(call_, "add", *options_.add, kValueTypes);
     add.per_token(x_, {layer_.hidden()}, "hidden values").with_unit_last_stride();
     batch.add = keep(add, true).rows();
@@ -163,12 +160,13 @@ Array CallChecks::rows_of(const Argument& argument, std::int64_t& gap) const {
 Array CallChecks::check_x_scale(std::int64_t& gap) {
   if (x_->dtype != DType::fp8) {
     if (options_.x_scale) {
-      refuse(call_, "x_scale was given, but x is ", text(x_->dtype), "; only FP8 x takes a scale.");
+      refuse(call_, "x_scale", "was given, but x is ", text(x_->dtype),
+             "; only FP8 x takes a scale.");
     }
     return {};
   }
   if (!options_.x_scale) {
-    refuse(call_, "x_scale is missing, but FP8 x needs one: a scalar, [tokens] or ",
+    refuse(call_, "x_scale", "is missing, but FP8 x needs one: a scalar, [tokens] or ",
            "[tokens, ceil(hidden / 128)].");
   }
   const Argument scale(call_, "x_scale", *options_.x_scale, kScaleTypes);
@@ -192,14 +190,14 @@ Array CallChecks::check_x_scale(std::int64_t& gap) {
 }
 
 const Argument& CallChecks::keep(const Argument& argument, bool may_be_out) {
-  argument.on(layer_.device, kAnchor);
+  argument.on(layer_.device, "x");
   out_.apart_from(argument, may_be_out);
   return kept_.at(kept_count_++).emplace(argument);
 }
 
 std::byte* CallChecks::workspace(const Tensor& workspace, std::size_t needed_bytes) const {
   const Argument scratch(call_, "workspace", workspace, {workspace.dtype});
-  scratch.on(layer_.device, kAnchor).contiguous();
+  scratch.on(layer_.device, "x").contiguous();
   std::byte* start = aligned_scratch(scratch, needed_bytes, "Experts.workspace_bytes");
   scratch.apart_from(out_);
   for (const auto& other : kept_) {

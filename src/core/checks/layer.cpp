@@ -15,12 +15,12 @@ constexpr std::int64_t kMaxId = std::numeric_limits<std::int32_t>::max();
 
 void refuse_scale_per_half(const char* owner, const CheckedWeight& weight) {
   if (weight.scale_per_half) {
-    refuse(kCall, owner, "scale has shape ", text({weight.experts, 2}),
+    refuse(kCall, join(owner, "scale"), "has shape ", text({weight.experts, 2}),
            ", which only stacked gate and up rows may have; expected ", text({weight.experts}),
            " or ", text({weight.experts, weight.matrix.rows}), ".");
   }
   if (weight.matrix.second_half != kWholeAxis) {
-    refuse(kCall, owner, "global_scale has shape ", text({weight.experts, 2}),
+    refuse(kCall, join(owner, "global_scale"), "has shape ", text({weight.experts, 2}),
            ", which only stacked gate and up rows may have; expected ", text({weight.experts}),
            ".");
   }
@@ -33,7 +33,7 @@ void check_a8(const char* owner, Format format, Format down) {
     if (!facts_of(static_cast<Format>(index)).takes_a8) continue;
     takers += join(takers.empty() ? "\"" : ", \"", kFormatNames.at(index), "\"");
   }
-  refuse(kCall, "precision is \"a8\", but ", owner, "format is \"", name_of(format),
+  refuse(kCall, "precision", "is \"a8\", but ", owner, "format is \"", name_of(format),
          "\" and down.format \"", name_of(down),
          "\"; it needs all the weights to be the same one of ", takers,
          R"(. precision="fast" takes any weights.)");
@@ -98,7 +98,7 @@ Parameter check_parameter(const char* name, const PerExpert& given, const Layer&
   }
   const float value = std::get<float>(given);
   if (is_limit ? !(value >= 0) : !std::isfinite(value)) {
-    refuse(kCall, name, " is ", value, ", but must be ", is_limit ? "0 or more." : "finite.");
+    refuse(kCall, name, "is ", value, ", but must be ", is_limit ? "0 or more." : "finite.");
   }
   return {.values = {}, .value = value};
 }
@@ -109,9 +109,9 @@ float check_cap(const char* name, std::optional<float> given, const char* takers
   constexpr float kLeast = 1e-30F;
   constexpr float kMost = 1e30F;
   if (!given) return INFINITY;
-  if (takers != nullptr) refuse(kCall, name, " was given, but only ", takers, " can have one.");
+  if (takers != nullptr) refuse(kCall, name, "was given, but only ", takers, " can have one.");
   if (std::isnan(*given) || *given < kLeast || *given > kMost) {
-    refuse(kCall, name, " is ", *given, ", but must be from ", kLeast, " to ", kMost,
+    refuse(kCall, name, "is ", *given, ", but must be from ", kLeast, " to ", kMost,
            ", or be left out.");
   }
   return *given;
@@ -120,7 +120,7 @@ float check_cap(const char* name, std::optional<float> given, const char* takers
 LayerActivation check_activation(const Activation& given, bool gated, const Layer& layer) {
   const bool situ = given.kind == ActivationKind::situ;
   if (situ && !given.gate_cap) {
-    refuse(kCall, R"(activation.gate_cap is missing, but "situ" needs one.)");
+    refuse(kCall, "activation.gate_cap", R"(is missing, but "situ" needs one.)");
   }
   const bool caps_gate = situ || given.kind == ActivationKind::relu2;
   return {.alpha = check_parameter("activation.alpha", given.alpha, layer),
@@ -150,7 +150,7 @@ Subset check_subset(const ExpertsOptions& options, const CheckedWeight& down) {
   if (map->rank != 1 || map.elements() == 0) map.fail_shape("must be [num_experts].");
   if (options.num_experts) map.shaped({*options.num_experts}, "[num_experts]");
   if (subset.first != 0) {
-    refuse(kCall, "first_expert is ", subset.first, ", but must be 0 when expert_map is given.");
+    refuse(kCall, "first_expert", "is ", subset.first, ", but must be 0 when expert_map is given.");
   }
   subset.map = map.vector();
   subset.total = map.elements();
@@ -185,7 +185,7 @@ Layer check_layer(const Weight& gate_up, const Weight& down, const ExpertsOption
   const bool interleaved = options.layout == Layout::interleaved;
   const Matrix both = check_against_down("gate_up.", gate_up, layer, 2, interleaved);
   if (!interleaved && gate_up.offset[0] != 0) {
-    refuse(kCall, "gate_up.offset starts at row ", gate_up.offset[0],
+    refuse(kCall, "gate_up.offset", "starts at row ", gate_up.offset[0],
            ", but stacked halves must start at row 0. Pass gate_up as a pair (gate, up) of "
            "separate Weights, each with its own offset and scales.");
   }
@@ -198,7 +198,7 @@ Layer check_layer(const Weight& gate_up, const Weight& down, const ExpertsOption
 Layer check_layer(const Weight& gate, const Weight& up, const Weight& down,
                   const ExpertsOptions& options) {
   if (options.layout != Layout::gate_up) {
-    refuse(kCall, "layout describes the rows of one stacked tensor, but gate_up is a pair ",
+    refuse(kCall, "layout", "describes the rows of one stacked tensor, but gate_up is a pair ",
            "(gate, up); expected the default layout, \"gate_up\".");
   }
   Layer layer = check_rest(down, options);

@@ -11,7 +11,7 @@ int check_router(std::int64_t top_k, const RouterOptions& options) {
   in_range(kCall, "groups", options.groups, 1, kMaxExperts);
   in_range(kCall, "top_groups", options.top_groups, 1, options.groups);
   if (!std::isfinite(options.scale)) {
-    refuse(kCall, "scale is ", options.scale, ", but must be finite.");
+    refuse(kCall, "scale", "is ", options.scale, ", but must be finite.");
   }
   if (options.bias) {
     const Argument bias(kCall, "bias", *options.bias, kFloatTypes);

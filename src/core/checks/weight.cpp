@@ -80,8 +80,8 @@ std::optional<Extent> block_of(const char* call, const char* owner, const Weight
   const Extent implied = {1, facts_of(format).block_cols};
   if (implied[1] == 0) return weight.block;
   if (weight.block && weight.block != implied) {
-    refuse(call, owner, "block is ", text({(*weight.block)[0], (*weight.block)[1]}), ", but for ",
-           name_of(format), " it must be [1, ", implied[1], "], or be left out.");
+    refuse(call, join(owner, "block"), "is ", text({(*weight.block)[0], (*weight.block)[1]}),
+           ", but for ", name_of(format), " it must be [1, ", implied[1], "], or be left out.");
   }
   return implied;
 }
@@ -91,18 +91,19 @@ void check_blocking(const char* call, const char* owner, const Weight& weight, F
   const Extent block = given.value_or(Extent{1, 1});
   for (const int axis : {0, 1}) {
     if (block[axis] < 1 || block[axis] > std::int64_t{2} * kMaxSize) {
-      refuse(call, owner, "block is ", text({block[0], block[1]}),
+      refuse(call, join(owner, "block"), "is ", text({block[0], block[1]}),
              ", but each size must be from 1 to ", 2 * kMaxSize, ".");
     }
     if (weight.offset[axis] < 0 || weight.offset[axis] >= block[axis]) {
-      refuse(call, owner, "offset is ", text({weight.offset[0], weight.offset[1]}), ", but must ",
+      refuse(call, join(owner, "offset"), "is ", text({weight.offset[0], weight.offset[1]}),
+             ", but must ",
              given ? "lie inside one block of " + text({block[0], block[1]})
                    : "be [0, 0] without block",
              ".");
     }
   }
   if (given && facts_of(format).bits == 4 && (block[1] | weight.offset[1]) % 2 != 0) {
-    refuse(call, owner, "block has ", block[1], " columns and offset ", weight.offset[1],
+    refuse(call, join(owner, "block"), "has ", block[1], " columns and offset ", weight.offset[1],
            ", but both must be even, since two ", name_of(format), " codes share a byte.");
   }
 }
@@ -139,16 +140,16 @@ void check_scales(const char* call, const char* owner, const Weight& weight,
   const FormatFacts facts = facts_of(matrix.format);
   const char* format = name_of(matrix.format);
   if (weight.zero && facts.zero == 0) {
-    refuse(call, owner, "zero was given, but ", format, " weights have no zero point.");
+    refuse(call, join(owner, "zero"), "was given, but ", format, " weights have no zero point.");
   }
   if (!facts.scaled && (weight.scale || weight.block)) {
-    refuse(call, owner, weight.scale ? "scale" : "block", " was given, but ", format,
+    refuse(call, join(owner, weight.scale ? "scale" : "block"), "was given, but ", format,
            " weights have no scale.");
   }
   check_blocking(call, owner, weight, matrix.format);
   if (!facts.scaled) return;
   if (!weight.scale) {
-    refuse(call, owner, "scale is missing, but ", format,
+    refuse(call, join(owner, "scale"), "is missing, but ", format,
            " weights need one: per tensor, channel or block.");
   }
 
@@ -178,11 +179,12 @@ void check_global_scale(const char* call, const char* owner, const Weight& weigh
   const char* format = name_of(matrix.format);
   if (!facts_of(matrix.format).global_scale) {
     if (!weight.global_scale) return;
-    refuse(call, owner, "global_scale was given, but ", format, " weights have none.");
+    refuse(call, join(owner, "global_scale"), "was given, but ", format, " weights have none.");
   }
   if (!weight.global_scale) {
-    refuse(call, owner, "global_scale is missing, but ", format, " weights need one: FP32 ",
-           text({checked.experts}), ", which multiplies each expert's values.");
+    refuse(call, join(owner, "global_scale"), "is missing, but ", format,
+           " weights need one: FP32 ", text({checked.experts}),
+           ", which multiplies each expert's values.");
   }
   const Argument scale(call, owner, "global_scale", *weight.global_scale, {DType::fp32});
   scale.on(checked.device, "data");

@@ -43,8 +43,11 @@ def _takes(names: Sequence[str]) -> Callable[[F], F]:
 
 def _named(names: Sequence[str], args: Sequence[object]) -> dict[str, Any]:
     if len(args) > len(names):
-        raise TypeError(
-            f"{CALL}: {len(args) - len(names)} arguments came after the last, {names[-1]}."
+        raise arguments.refusal(
+            TypeError,
+            CALL,
+            f"{len(args) - len(names)} arguments",
+            f"came after the last, {names[-1]}.",
         )
     return dict(zip(names, args, strict=False))
 
