@@ -57,8 +57,16 @@ struct Avx2 {
         _mm256_shuffle_epi8(core::bit_cast<__m256i>(table), core::bit_cast<__m256i>(index)));
   }
 
-  static OCTOMOE_INLINE Vector set_group(Vector vector, int /*group*/, const float& value) {
-    return _mm256_blend_ps(vector, _mm256_broadcast_ss(&value), 0xF0);
+  static OCTOMOE_INLINE Words dot_bytes(Bytes a, Bytes b, Bytes c, Bytes d, std::int16_t factor) {
+    const auto pairs = [](Bytes u, Bytes s) __attribute__((always_inline)) {
+      return _mm256_maddubs_epi16(core::bit_cast<__m256i>(u), core::bit_cast<__m256i>(s));
+    };
+    return core::bit_cast<Words>(
+        _mm256_madd_epi16(_mm256_add_epi16(pairs(a, b), pairs(c, d)), _mm256_set1_epi16(factor)));
+  }
+
+  static OCTOMOE_INLINE Vector permute(Vector vector, Words index) {
+    return _mm256_permutevar8x32_ps(vector, core::bit_cast<__m256i>(index));
   }
 
   static OCTOMOE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {

@@ -18,8 +18,16 @@ struct Avx512 : Avx512Vectors {
         _mm512_shuffle_epi8(core::bit_cast<__m512i>(table), core::bit_cast<__m512i>(index)));
   }
 
-  static OCTOMOE_INLINE Vector set_group(Vector vector, int group, const float& value) {
-    return _mm512_mask_mov_ps(vector, 0xFU << 4 * group, _mm512_set1_ps(value));
+  static OCTOMOE_INLINE Words dot_bytes(Bytes a, Bytes b, Bytes c, Bytes d, std::int16_t factor) {
+    const auto pairs = [](Bytes u, Bytes s) __attribute__((always_inline)) {
+      return _mm512_maddubs_epi16(core::bit_cast<__m512i>(u), core::bit_cast<__m512i>(s));
+    };
+    return core::bit_cast<Words>(
+        _mm512_madd_epi16(_mm512_add_epi16(pairs(a, b), pairs(c, d)), _mm512_set1_epi16(factor)));
+  }
+
+  static OCTOMOE_INLINE Vector permute(Vector vector, Words index) {
+    return _mm512_maskz_permutexvar_ps(0xFFFF, core::bit_cast<__m512i>(index), vector);
   }
 };
 

@@ -1,15 +1,18 @@
 // The stream of stream.h for 4-bit weights, which have to decode in half the time.
 //
-// A step takes a whole vector of codes, so each lane has eight columns of a row. They become signed
-// bytes, and each in turn moves to the top of its word and converts. The inputs are rearranged to
-// match, once for a tile. Beside what stream.h names, the Isa has
+// A step takes a whole vector of codes, so each lane has eight columns of a row. Converting each
+// code to FP32 would take twice as long as reading it, so they stay unsigned bytes. A lane's inputs
+// become 16-bit integers under one power of two, once for a tile, and meet the codes a byte at a
+// time. A lane's sum is then exact. Beside what stream.h names, the Isa has
 //   Bytes, shuffle(table, index)    a look-up within each 16 bytes, or 0 for a negative index
-//   set_group(vector, n, value)     gives the value to lanes 4n to 4n + 3, for n from 1
+//   permute(vector, index)          a look-up across the vector, by the low bits of each index
+//   dot_bytes(a, b, c, d, factor)   in each lane, factor times the dot products of a with b and c
+//                                   with d, where a and c are unsigned and under 64
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <utility>
 
 #include "cpu/engine.h"
 #include "cpu/vector/ahead.h"
@@ -22,13 +25,14 @@ template <class Isa>
 class NibbleStream {
  public:
   static OCTOMOE_INLINE bool serves(const Tile& tile, int count) {
-    const auto fits = [](const core::Matrix* matrix) __attribute__((always_inline)) {
+    const int padded = core::round_up(tile.matrix->cols, kStepCols);
+    const auto fits = [&](const core::Matrix* matrix) __attribute__((always_inline)) {
       return matrix == nullptr ||
              (core::facts_of(matrix->format).bits == 4 &&
-              (matrix->scales.constant_over_cols(kGroupCols) || has_half_groups(*matrix)));
+              matrix->scales.constant_over_cols(matrix->zeros.data == nullptr ? 16 : 32));
     };
     return fits(tile.matrix) && fits(tile.partner) &&
-           (count + 1) * core::round_up(tile.matrix->cols, kStepCols) <= kArrangedWords;
+           (count + 1) * padded + padded / kLaneCols <= kArrangedWords;
   }
 
   static void multiply(const Tile& tile, const Word* const* inputs, int count, Upcoming& upcoming,
@@ -39,15 +43,20 @@ class NibbleStream {
     for (int input = 0; input < count; ++input) {
       arrange(inputs[input], cols, x + input * kStepCols, count * kStepCols);
     }
-    Operands operands = {x, StripScales<Isa>(x + count * padded), x + count * padded + padded / 2,
-                         scratch.sums};
+    // A strip's scales take as much room as an input, or half of it beside zero points.
+    float* scales = x + count * padded + padded / kLaneCols;
+    Operands operands = {x, scratch.arranged + count * padded, StripScales<Isa>(scales),
+                         scales + padded / 2, scratch.sums};
+    const core::Scales* mapped = nullptr;
     for_each_strip(tile, upcoming, [&](const Strip& strip, const Strip& next) {
       const Runs next_scales(next);
       next_scales.start().fetch(next_scales.lines());
       operands.scales.read(strip);
-      if (has_half_groups(*strip.matrix)) {
-        stream<Kind::e2m1_in_half_groups, Isa::kStreamInputs>(strip, next, operands, count);
-      } else if (has_e2m1(*strip.matrix)) {
+      const core::Scales& own = strip.matrix->scales;
+      if (mapped == nullptr || mapped->block_cols != own.block_cols ||
+          mapped->first_col != own.first_col)
+        map_blocks(*(mapped = &own), cols, operands.blocks);
+      if (core::facts_of(strip.matrix->format).zero == 0) {
         stream<Kind::e2m1, Isa::kStreamInputs>(strip, next, operands, count);
       } else if (strip.matrix->zeros.data == nullptr) {
         stream<Kind::centred, Isa::kStreamInputs>(strip, next, operands, count);
@@ -67,28 +76,43 @@ class NibbleStream {
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kLaneCols = 8;
   static constexpr int kStepCols = kLaneCols * kLanes;
-  static constexpr int kGroupCols = 32;  ///< In 16 bytes.
 
-  enum class Kind : std::uint8_t { e2m1, e2m1_in_half_groups, centred, with_zeros };
-
-  static OCTOMOE_INLINE bool has_e2m1(const core::Matrix& matrix) {
-    return core::facts_of(matrix.format).zero == 0;
-  }
-
-  /// Whether each two lanes have a scale. Those of a strip then take the zero points' room too.
-  static OCTOMOE_INLINE bool has_half_groups(const core::Matrix& matrix) {
-    const core::Scales& scales = matrix.scales;
-    return has_e2m1(matrix) && scales.block_cols == kGroupCols / 2 && scales.first_col == 0;
-  }
+  enum class Kind : std::uint8_t { e2m1, centred, with_zeros };
 
   struct Operands {
-    const float* x;  ///< [step][input][column of a lane][lane].
+    const float* x;  ///< [step][input], as Input.
+    Word* blocks;    ///< [step][lane]: see map_blocks.
     StripScales<Isa> scales;
-    float* zeros;  ///< Laid out as the scales, with the zero point in each byte.
+    float* zeros;  ///< Laid out as the scales.
     float* sums;
   };
 
-  /// Also makes up for the codes being at the top of their words.
+  /// Finds each lane's block of a row. A step's lie within one vector of a row's scales, so a word
+  /// has where that vector starts in its upper half, and the lane's place there in its lower.
+  static void map_blocks(const core::Scales& scales, int cols, Word* blocks) {
+    for (int col = 0; col < cols; col += kStepCols) {
+      const int first = scales.col_block(col);
+      for (int lane = 0; lane < kLanes; ++lane)
+        *blocks++ =
+            first << 16 | (scales.col_block(least(col + lane * kLaneCols, cols - 1)) - first);
+    }
+  }
+
+  /// E2M1's values are doubled, which makes them whole, and raised by this.
+  static constexpr int kE2m1Zero = 12;
+
+  /// The places of the vectors that one input has in a step. A value is unit * (256 * high + low).
+  enum Input : std::uint8_t {
+    kHighEven,  ///< Signed bytes, for the lane's even columns.
+    kHighOdd,
+    kLowEven,
+    kLowOdd,
+    kUnit,
+    kLessSum,  ///< What a zero point of 1 adds to the lane's product.
+    kLessCentre,
+    kLessE2m1,
+  };
+
   static void arrange(const Word* input, int cols, float* x, int step_floats) {
     for (int col = 0; col < cols; col += kStepCols, x += step_floats) {
       float values[kStepCols];
@@ -98,13 +122,46 @@ class NibbleStream {
         std::memset(values, 0, sizeof(values));
         std::memcpy(values, input + col, (cols - col) * sizeof(float));
       }
+      float columns[kStepCols];
       for (int lane = 0; lane < kLanes; ++lane) {
 #pragma GCC unroll 8
-        for (int at = 0; at < kLaneCols; ++at) {
-          x[at * kLanes + lane] = values[lane * kLaneCols + at] * 0x1p-24F;
-        }
+        for (int at = 0; at < kLaneCols; ++at)
+          columns[at * kLanes + lane] = values[lane * kLaneCols + at];
       }
+      write_digits(columns, x);
     }
+  }
+
+  /// `columns` is [column of a lane][lane].
+  static OCTOMOE_INLINE void write_digits(const float* columns, float* x) {
+    Words largest = Words{} + (15 << 23);  // The unit stays a normal number.
+#pragma GCC unroll 8
+    for (int at = 0; at < kLaneCols; ++at) {
+      const Words size = F::bits(F::magnitude(F::load(columns + at * kLanes)));
+      largest = size > largest ? size : largest;
+    }
+    // The largest is under 2^15 units, with room for the carry from a negative low byte.
+    const Words unit = (largest - (14 << 23) + 0x10000) & 0x7F800000;
+    const Vector inverse = F::of_bits((254 << 23) - unit);
+    Words digits[4] = {};
+    Words sum = {};
+#pragma GCC unroll 8
+    for (int at = 0; at < kLaneCols; ++at) {
+      // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+      const Words whole =
+          F::bits(Isa::multiply_add(F::load(columns + at * kLanes), inverse, F::all(0x1.8p23F))) &
+          0xFFFF;
+      sum += (whole ^ 0x8000) - 0x8000;
+      digits[kHighEven + at % 2] |= ((whole + 128) >> 8 & 255) << at / 2 * 8;
+      digits[kLowEven + at % 2] |= (whole & 255) << at / 2 * 8;
+    }
+    std::memcpy(x, digits, sizeof(digits));
+    const Vector scale = largest < 0x7F800000 ? F::of_bits(unit) : F::all(NAN);
+    const Vector less_sum = -__builtin_convertvector(sum, Vector) * scale;
+    F::store(x + kUnit * kLanes, scale);
+    F::store(x + kLessSum * kLanes, less_sum);
+    F::store(x + kLessCentre * kLanes, less_sum * core::Int4::kZero);
+    F::store(x + kLessE2m1 * kLanes, less_sum * kE2m1Zero);
   }
 
   static void read_zeros(const Strip& strip, const Operands& operands) {
@@ -117,7 +174,7 @@ class NibbleStream {
       const unsigned shift = matrix.zero_shift(strip.first_row + row);
       float* zeros = operands.zeros + row * blocks;
       for (int block = 0; block < blocks; ++block) {
-        zeros[block] = core::bit_cast<float>((bytes[block * stride] >> shift & mask) * 0x01010101U);
+        zeros[block] = static_cast<float>(bytes[block * stride] >> shift & mask);
       }
     }
   }
@@ -138,84 +195,56 @@ class NibbleStream {
   template <Kind kKind, int kRows, int kInputs>
   static OCTOMOE_INLINE void stream_rows(const Strip& strip, int first,
                                          const RowsAhead<kRows>& ahead, const Operands& operands) {
-    const core::Scales& scales = strip.matrix->scales;
     const int cols = strip.matrix->cols;
     const std::uintptr_t lead = ahead.of(first);
     const std::uint8_t* codes[kRows];
-    std::int64_t scale_index[kRows];
+    const float* scales[kRows];
     for (int r = 0; r < kRows; ++r) {
       const int row = least(first + r, strip.rows - 1);
       codes[r] = strip.row(row);
-      scale_index[r] = row * operands.scales.row_step;
+      scales[r] = operands.scales.values + row * operands.scales.row_step;
     }
+    const std::ptrdiff_t to_zeros = operands.zeros - operands.scales.values;
 
     Vector totals[kInputs][4] = {};
-    const auto step = [&](int col, int bytes) __attribute__((always_inline)) {
-      int blocks[kStepCols / kGroupCols];
-#pragma GCC unroll 4
-      for (int group = 0; group < kStepCols / kGroupCols; ++group) {
-        blocks[group] = scales.col_block(col + least(group * kGroupCols, 2 * bytes - 1));
-      }
-      Bytes values[kRows][2];
+    const auto step = [&](std::size_t byte, int bytes) __attribute__((always_inline)) {
+      const Word* blocks = operands.blocks + byte / (kLaneCols / 2);
+      const std::size_t start = blocks[0] >> 16U;
+      const Words places = F::bits(F::load(blocks));
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
         Words packed = {};
-        std::memcpy(&packed, codes[r] + col / 2, bytes);
-        const Vector zeros = spread(operands.zeros + scale_index[r], blocks);
-        values[r][0] = to_signed<kKind>(packed, zeros);
-        values[r][1] = to_signed<kKind>(packed >> 4, zeros);
-      }
-      dot<kRows, kInputs>(
-          values, operands.x + col * kInputs,
-          [&](int r, const Vector(&partial)[kInputs]) __attribute__((always_inline)) {
-            const float* own = operands.scales.values + scale_index[r];
-            const Vector scale =
-                kKind == Kind::e2m1_in_half_groups
-                    ? twice_each(own + col / (2 * kLaneCols), core::ceil_div(bytes, kLaneCols),
-                                 std::make_integer_sequence<int, kLanes>())
-                    : spread(own, blocks);
+        std::memcpy(&packed, codes[r] + byte, bytes);
+        const Bytes even = low_nibbles<kKind>(packed);
+        const Bytes odd = low_nibbles<kKind>(packed >> 4);
+        const Vector scale = Isa::permute(F::load(scales[r] + start), places);
+        const Vector zeros = Isa::permute(F::load(scales[r] + start + to_zeros), places);
+        const float* x = operands.x + 2 * byte * kInputs;
+        if (kLanes == 8) asm volatile("" : "+r"(x));  // Inputs kept for the next row would spill.
 #pragma GCC unroll 8
-            for (int i = 0; i < kInputs; ++i)
-              totals[i][r] = Isa::multiply_add(partial[i], scale, totals[i][r]);
-          });
+        for (int i = 0; i < kInputs; ++i) {
+          totals[i][r] = Isa::multiply_add(dot<kKind>(even, odd, zeros, x + i * kStepCols), scale,
+                                           totals[i][r]);
+        }
+      }
     };
-    int col = 0;
-    for (; col + kStepCols <= cols; col += kStepCols) {
-      ahead.fetch(lead, col / 2);
-      step(col, sizeof(Bytes));
+    const std::size_t row_bytes = cols / 2;
+    std::size_t byte = 0;
+    for (; byte + kLineBytes <= row_bytes; byte += kLineBytes) {
+      ahead.fetch(lead, static_cast<int>(byte));
+#pragma GCC unroll 2
+      for (std::size_t at = 0; at < kLineBytes; at += sizeof(Bytes)) step(byte + at, sizeof(Bytes));
     }
-    if (col < cols) {
-      ahead.fetch(lead, col / 2);
-      step(col, (cols - col) / 2);
-    }
+    if (byte < row_bytes) ahead.fetch(lead, static_cast<int>(byte));
+    for (; byte + sizeof(Bytes) <= row_bytes; byte += sizeof(Bytes)) step(byte, sizeof(Bytes));
+    if (byte < row_bytes) step(byte, static_cast<int>(row_bytes - byte));
 
 #pragma GCC unroll 8
     for (int i = 0; i < kInputs; ++i) {
       const Float4 four = Isa::sum_each(totals[i][0], totals[i][1], totals[i][2], totals[i][3]) *
-                          (kKind == Kind::e2m1 || kKind == Kind::e2m1_in_half_groups ? 0.5F : 1);
+                          (kKind == Kind::e2m1 ? 0.5F : 1);
       std::memcpy(operands.sums + i * kSumStride + first, &four, kRows * sizeof(float));
     }
-  }
-
-  /// Gives each group's lanes the value of its block.
-  static OCTOMOE_INLINE Vector spread(const float* values,
-                                      const int (&blocks)[kStepCols / kGroupCols]) {
-    Vector result = F::all(values[blocks[0]]);
-#pragma GCC unroll 4
-    for (int group = 1; group < kStepCols / kGroupCols; ++group) {
-      result = Isa::set_group(result, group, values[blocks[group]]);
-    }
-    return result;
-  }
-
-  /// Gives each two lanes one of `count` values, and zeros to any that are left.
-  template <int... kLane>
-  static OCTOMOE_INLINE Vector twice_each(const float* values, int count,
-                                          std::integer_sequence<int, kLane...> /*lanes*/) {
-    const Vector read = F::load(values);
-    const Vector pairs = __builtin_shufflevector(read, read, (kLane / 2)...);
-    if (count == kLanes / 2) return pairs;
-    return Words{(kLane / 2)...} < count ? pairs : Vector{};
   }
 
   /// The same 16 bytes throughout a vector.
@@ -229,45 +258,25 @@ class NibbleStream {
     return core::bit_cast<Bytes>(words);
   }
 
-  /// The values of the low nibbles. Those of E2M1 are doubled, which makes them whole.
   template <Kind kKind>
-  static OCTOMOE_INLINE Bytes to_signed(Words packed, Vector zeros) {
+  static OCTOMOE_INLINE Bytes low_nibbles(Words packed) {
     const Bytes codes = core::bit_cast<Bytes>(packed) & 15;
-    if constexpr (kKind == Kind::with_zeros) return codes - core::bit_cast<Bytes>(zeros);
-    if constexpr (kKind == Kind::centred) return codes - core::Int4::kZero;
-    return Isa::shuffle(repeated(0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC), codes);
+    if constexpr (kKind != Kind::e2m1) return codes;
+    return Isa::shuffle(repeated(0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC) + kE2m1Zero,
+                        codes);
   }
 
-  static OCTOMOE_INLINE Words at_top(Bytes values, unsigned byte) {
-    const auto words = core::bit_cast<Words>(values);
-    if (byte == 0) return words << 24;
-    if (byte == 3) return words & ~0xFFFFFF;
-    const auto take = [&](unsigned word) { return (4 * word + byte) << 24U | 0x808080U; };
-    return core::bit_cast<Words>(
-        Isa::shuffle(values, repeated(take(0), take(1), take(2), take(3))));
-  }
-
-  /// Gives take(row, its sum with each input). `values` has each row's even and odd columns.
-  template <int kRows, int kInputs, class Take>
-  static OCTOMOE_INLINE void dot(const Bytes (&values)[kRows][2], const float* x, Take take) {
-    Vector sums[kRows][kInputs];
-#pragma GCC unroll 8
-    for (int at = 0; at < kLaneCols; ++at) {
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) {
-        const auto weights = __builtin_convertvector(at_top(values[r][at % 2], at / 2), Vector);
-#pragma GCC unroll 8
-        for (int i = 0; i < kInputs; ++i) {
-          const Vector input = F::load(x + i * kStepCols + at * kLanes);
-          Vector& sum = sums[r][i];
-          sum = at == 0 ? weights * input : Isa::multiply_add(weights, input, sum);
-          // Keeps the chains side by side. The compiler would finish one before the next.
-          asm volatile("" : "+v"(sum));
-        }
-      }
-    }
-#pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) take(r, sums[r]);
+  /// Each lane's sum with one input, before its scale.
+  template <Kind kKind>
+  static OCTOMOE_INLINE Vector dot(Bytes even, Bytes odd, Vector zeros, const float* x) {
+    const auto part = [&](Input place) { return F::load(x + place * kLanes); };
+    const auto digits = [&](Input place) { return core::bit_cast<Bytes>(part(place)); };
+    const Words sum = Isa::dot_bytes(even, digits(kHighEven), odd, digits(kHighOdd), 256) +
+                      Isa::dot_bytes(even, digits(kLowEven), odd, digits(kLowOdd), 1);
+    const Vector correction = kKind == Kind::with_zeros ? zeros * part(kLessSum)
+                              : kKind == Kind::centred  ? part(kLessCentre)
+                                                        : part(kLessE2m1);
+    return Isa::multiply_add(__builtin_convertvector(sum, Vector), part(kUnit), correction);
   }
 };
 
