@@ -115,9 +115,15 @@ class Case:
         return om.reference(self.experts, self.x, self.ids, self.weights, **self.options)
 
     def model(self, *, a8=False):
-        in_bf16 = a8 and self.experts.explain(*self.ids.shape).kernel.endswith("bf16")
+        rounding = {}
+        if a8:
+            plan = self.experts.explain(*self.ids.shape)
+            rounding = {
+                "in_bf16": plan.kernel.endswith("bf16"),
+                "bf16_scales": self.experts.down.format == "int4" and "are BF16" in plan.reason,
+            }
         inputs = (self.x, self.ids, self.weights)
-        return model.layer(self.experts, *inputs, a8=a8, in_bf16=in_bf16, **self.options)
+        return model.layer(self.experts, *inputs, a8=a8, **rounding, **self.options)
 
 
 def make_case(

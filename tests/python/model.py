@@ -19,7 +19,7 @@ def nibbles(packed, axis):
     return torch.stack([packed & 15, packed >> 4], axis + 1).flatten(axis, axis + 1)
 
 
-def weight_values(weight, expert, interleaved=False):
+def weight_values(weight, expert, interleaved=False, *, scale_type=torch.float64):
     codes = weight.data[expert]
     codes = (nibbles(codes, 1) if weight.format in FOUR_BIT else codes).double()
     if weight.scale is None:
@@ -27,7 +27,7 @@ def weight_values(weight, expert, interleaved=False):
     if weight.format in ("mxfp4", "nvfp4"):
         codes = codes.new_tensor(E2M1 + [-value for value in E2M1])[codes.long()]
     row, col = (torch.arange(size, device=codes.device) for size in codes.shape)
-    scale = scale_values(weight.scale[expert])
+    scale = scale_values(weight.scale[expert]).to(scale_type).double()
 
     def by_row(grid):
         grid = grid.flatten()
@@ -114,6 +114,7 @@ def layer(
     *,
     a8=False,
     in_bf16=False,
+    bf16_scales=False,
     x_scale=None,
     scale=1.0,
     weight_on="output",
@@ -122,7 +123,8 @@ def layer(
     live_tokens=None,
 ):
     """`in_bf16` rounds x, and each weight whose scale changes along its row, as the CPU's BF16
-    kernels do. That decides some of the codes that a8 gives h."""
+    kernels do. `bf16_scales` rounds each scale and then each weight, as wgmma's expansion of INT4
+    does. That decides some of the codes that a8 gives h."""
 
     format = experts.down.format
 
@@ -133,8 +135,9 @@ def layer(
         return dequantize_rows(codes, scales)[:, lead:]
 
     def linear(weight, expert, rows, interleaved=False):
-        values = weight_values(weight, expert, interleaved)
-        if in_bf16 and weight.block and weight.scale.shape[2] > 1:
+        scale_type = torch.bfloat16 if bf16_scales else torch.float64
+        values = weight_values(weight, expert, interleaved, scale_type=scale_type)
+        if bf16_scales or (in_bf16 and weight.block and weight.scale.shape[2] > 1):
             values = values.bfloat16().double()
         result = rows @ values.T
         return result if weight.bias is None else result + weight.bias[expert]

@@ -44,9 +44,11 @@ def test_accuracy_of_each_format(backend, format, tokens):
     if backend.precision == "a8" and format not in A8_FORMATS:
         pytest.skip(f"a8 takes no {format} weights")
     shape, device = Shape("small", 8, 8, 2, 512, 256, format=format), torch.device(backend.device)
-    x, ids, weights, _ = data.random_inputs(shape, tokens, device)
+    x, ids, weights, _ = data.random_inputs(shape, 290, device)
     case = Case(data.random_experts(shape, device, backend.precision), x.float(), ids, weights)
-    result, expected = case.run(), case.model()
+    # The promise of a8 is one of statistics, so small calls are judged together.
+    calls = zip(*(tensor.split(tokens) for tensor in (case.x, ids, weights)), strict=True)
+    result, expected = torch.cat([Case(case.experts, *call).run() for call in calls]), case.model()
     if case.a8 and format != "int8":
         assert_within_the_promise_of_a8(result, expected)
     else:
