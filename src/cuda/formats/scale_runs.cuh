@@ -25,8 +25,16 @@ __device__ __forceinline__ void copy_run_word(const Runs& runs, std::uint32_t ta
                                               unsigned further) {
   const unsigned word = (row & -kRunWordBytes) + further;
   const int left = min(row + runs.row_bytes, runs.end) - word;
-
-  cp_async_8(target, runs.data + (left > 0 ? word : 0), min(max(left, 0), int{kRunWordBytes}));
+  const unsigned source = left > 0 ? word : 0;
+  if (source + kRunWordBytes <= runs.end)
+    return cp_async_8(target, runs.data + source, min(max(left, 0), int{kRunWordBytes}));
+  // The tensor ends within this word, all of which compute-sanitizer takes cp.async to read.
+#pragma unroll 1
+  for (int i = 0; i < int{kRunWordBytes}; ++i) {
+    *static_cast<std::uint8_t*>(__cvta_shared_to_generic(target + i)) =
+        i < left ? runs.data[word + i] : 0;
+  }
+  __threadfence_block();  // The stage's commit orders only cp.async.
 }
 
 /// Fetches the scale and any zero point of a row's 32 columns `index` of the stage from `step` on,
