@@ -35,7 +35,6 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # The first release to know this flag of 
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-find_package(CUDAToolkit REQUIRED)
 include(cmake/generate_wgmma.cmake)
 generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/ptx/wgmma_shapes.cuh" 16 32 48 64 80 96 128 256)
 
@@ -62,14 +61,14 @@ target_sources(octomoe PRIVATE
   src/cuda/sorted/combine.cu
   src/cuda/sorted/prepare.cu
   src/cuda/sorted/quantize_rows.cu
-  src/cuda/stream/pipeline.cu)
-foreach(format int4 mxfp4 nvfp4 fp8 int8 uint8 bf16 fp16)
-  target_sources(octomoe PRIVATE src/cuda/sm90/instances/${format}.cu)
+  src/cuda/stream/pipeline.cpp)
+foreach(name int4 int4_a8 int4_zeros mxfp4 mxfp4_a8 nvfp4 fp8 int8 uint8 bf16 fp16)
+  target_sources(octomoe PRIVATE src/cuda/instances/${name}.cu)
 endforeach()
 target_include_directories(octomoe PRIVATE "${PROJECT_BINARY_DIR}/generated")
-target_link_libraries(octomoe PRIVATE CUDA::cudart_static)
+target_include_directories(octomoe SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set_target_properties(octomoe PROPERTIES
-  CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY None)
+  CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 target_compile_options(octomoe PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:SHELL:\
   -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -lineinfo>")
 

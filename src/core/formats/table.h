@@ -92,9 +92,9 @@ OCTOMOE_INLINE constexpr Format activation_format(Format format) {
   return format == Format::int8 ? Format::int8 : Format::fp8;
 }
 
-/// For precision a8: the scale of a block of activations, beside weights of this format. Beside four-bit
-/// ones it is a power of two, so that one scale for a whole row gives the same values, but for those
-/// that become subnormal.
+/// For precision a8: the scale of a block of activations, beside weights of this format. Beside
+/// four-bit ones it is a power of two, so that one scale for a whole row gives the same values, but
+/// for those that become subnormal.
 OCTOMOE_INLINE float activation_scale(Format format, float largest) {
   if (format == Format::int8) return fmaxf(largest * (1 / Int8::kLargest), kLeastScale);
   if (facts_of(format).bits != 4) return fp8_scale(largest);

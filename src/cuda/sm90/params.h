@@ -52,7 +52,7 @@ struct GemmParams : Params {
   Phases phases;
 };
 
-/// Launches the kernel for weights of format F, and any arithmetic. Each is in instances/.
+/// Launches the kernel for weights of format F, and any arithmetic. Each is in cuda/instances/.
 template <class F>
 void gemm(const Queue& queue, const GemmParams& params);
 

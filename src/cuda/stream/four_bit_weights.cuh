@@ -7,7 +7,6 @@
 #pragma once
 
 #include "cuda/formats/scale_runs.cuh"
-#include "cuda/formats/table.cuh"
 #include "cuda/ptx/cache.cuh"
 #include "cuda/stream/stage.cuh"
 

@@ -5,11 +5,31 @@
 
 #include "core/batch.h"
 #include "core/layer.h"
+#include "cuda/formats/scale_runs.h"
 #include "cuda/runtime.h"
+#include "cuda/stream/plan.h"
 
 namespace octomoe::cuda::stream {
 
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          std::byte* workspace);
+
+/// What both kernels are launched from.
+struct Call {
+  const Queue& queue;
+  const core::Layer& layer;
+  const core::Batch& batch;
+  Buffers buffers;
+  LayerRuns runs;
+  core::Array x;  ///< In 16 bits, with aligned rows.
+};
+
+/// The launches for weights of format F: see launch.cuh.
+template <class F>
+struct Kernels {
+  /// Returns the shared memory that its block leaves on a multiprocessor, which is down's `room`.
+  static int gate_up(const Call& call);
+  static void down(const Call& call, int room);
+};
 
 }  // namespace octomoe::cuda::stream

@@ -6,9 +6,8 @@
 #include <cstdint>
 
 #include "core/layer.h"
-#include "cuda/formats/table.cuh"
+#include "cuda/formats/wide_codes.cuh"
 #include "cuda/ptx/cache.cuh"
-
 #include "cuda/stream/scales.cuh"
 
 namespace octomoe::cuda::stream {

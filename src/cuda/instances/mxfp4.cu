@@ -2,8 +2,14 @@
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/tiles/four_bit_bf16.cuh"
 #include "cuda/sm90/tiles/four_bit_fp8.cuh"
+#include "cuda/stream/launch.cuh"
+
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Mxfp4>;
 
 namespace octomoe::cuda::sm90 {
+
+// It compiles side by side with this file.
+extern template void launch_gemm<FourBitFp8Tiles<core::Mxfp4>>(const Queue&, const GemmParams&);
 
 template <>
 void gemm<core::Mxfp4>(const Queue& queue, const GemmParams& params) {

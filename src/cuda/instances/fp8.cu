@@ -2,6 +2,9 @@
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/tiles/eight_bit_bf16.cuh"
 #include "cuda/sm90/tiles/scaled.cuh"
+#include "cuda/stream/launch.cuh"
+
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Fp8>;
 
 namespace octomoe::cuda::sm90 {
 

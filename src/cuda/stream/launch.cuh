@@ -1,39 +1,37 @@
-// Launching the stream kernels.
-#include "cuda/stream/pipeline.h"
+// Sizing and launching the stream kernels. Each file in instances/ compiles them for one format.
+#pragma once
 
 #include <bit>
 #include <limits>
 #include <utility>
 
-#include "cuda/formats/lane_scales.h"
-#include "cuda/ops/ops.h"
 #include "cuda/stream/down.cuh"
 #include "cuda/stream/gate_up.cuh"
+#include "cuda/stream/pipeline.h"
 
 namespace octomoe::cuda::stream {
-namespace {
 
-RunPlan plan_runs(const Runs& runs) {
+inline RunPlan plan_runs(const Runs& runs) {
   const unsigned room = room_bytes(runs, kStageCols);
   const bool one_turn = room <= 2 * kRunWordBytes;
   return {room, one_turn ? runs.cols : 0, static_cast<int>(runs.end - runs.row_bytes - room)};
 }
 
-SourceRuns with_rooms(const MatrixRuns& runs) {
+inline SourceRuns with_rooms(const MatrixRuns& runs) {
   return {runs, plan_runs(runs.scales), plan_runs(runs.zeros)};
 }
 
-int floor_log2(int value) { return std::bit_width<unsigned>(std::max(value, 1)) - 1; }
+inline int floor_log2(int value) { return std::bit_width<unsigned>(std::max(value, 1)) - 1; }
 
 /// What two blocks on one multiprocessor can have between them.
-constexpr int kTwoBlockBytes = 226 << 10;
+inline constexpr int kTwoBlockBytes = 226 << 10;
 
 /// The most that a block needs beside its rings and entries.
 constexpr int table_bytes(int slots) {
   return slots * static_cast<int>(sizeof(GroupSlots) + 8) + 768;
 }
 
-constexpr int kMaxTableBytes = table_bytes(kMaxSlots) + kMaxSlots * sizeof(Entry);
+inline constexpr int kMaxTableBytes = table_bytes(kMaxSlots) + kMaxSlots * sizeof(Entry);
 
 template <class Weights>
 constexpr int ring_stage_bytes(int width) {
@@ -76,7 +74,7 @@ Depths ring_depths(int width) {
 /// Four-bit jobs are limited by instructions, so this takes the team that leaves a block's `jobs`
 /// the least time, in stages. Meeting at a job's end costs about one, and a last round with few
 /// teams is quicker.
-int quickest_team_shift(int warps, int stages, int most, int jobs) {
+inline int quickest_team_shift(int warps, int stages, int most, int jobs) {
   const auto time = [&](int shift) {
     const int teams = warps >> shift;
     const double last_round =
@@ -103,7 +101,7 @@ int team_shift(int cols, int most, int jobs) {
 }
 
 /// About how many groups the batch has.
-int likely_groups(const core::Layer& layer, const core::Batch& batch) {
+inline int likely_groups(const core::Layer& layer, const core::Batch& batch) {
   return std::min<int>(
       core::ceil_div<std::int64_t>(batch.slots() * layer.experts(), layer.subset.total),
       layer.experts());
@@ -143,8 +141,8 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
 }
 
 template <class Weights>
-int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-                   const Buffers& buffers, const LayerRuns& runs, const core::Array& x) {
+int launch_gate_up(const Call& call) {
+  const auto& [queue, layer, batch, buffers, runs, x] = call;
   const int width = group_width<Weights>(layer, batch);
   const int tiles = buffers.h_stride / (layer.activation.gated ? kSetOutputs : kTileOutputs);
   const int blocks = std::min(queue.sms(), kMaxBlocks);
@@ -168,8 +166,8 @@ int launch_gate_up(const Queue& queue, const core::Layer& layer, const core::Bat
 }
 
 template <class Weights>
-void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-                 const Buffers& buffers, const LayerRuns& runs, int room) {
+void launch_down(const Call& call, int room) {
+  const auto& [queue, layer, batch, buffers, runs, x] = call;
   const int width = group_width<Weights>(layer, batch);
   const int tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   // As few blocks as take the same number of turns, so that they all finish together.
@@ -204,46 +202,34 @@ void launch_down(const Queue& queue, const core::Layer& layer, const core::Batch
 }
 
 /// Calls visit(an object of the Weights that read this matrix).
-template <class Visit>
+template <class F, class Visit>
 void visit_weights(const core::Matrix& matrix, Visit visit) {
-  core::visit_format(matrix.format, [&]<class F>(F) {
-    const auto with = [&]<bool kZeros>(std::bool_constant<kZeros>) {
-      if constexpr (F::kBits == 8) {
-        if (!matrix.scales.constant_over_cols(kStepCols)) return visit(Weights<F, kZeros, true>{});
-      }
-      if constexpr (F::kBits == 4) {
-        visit(FourBitWeights<F, kZeros>{});
-      } else if constexpr (F::kBits < 32) {
-        visit(Weights<F, kZeros, false>{});
-      }
-    };
-    if (matrix.zeros.data == nullptr) return with(std::false_type{});
-    with(std::bool_constant<F::kZero != 0>{});
-  });
+  const auto with = [&]<bool kZeros>(std::bool_constant<kZeros>) {
+    if constexpr (F::kBits == 8) {
+      if (!matrix.scales.constant_over_cols(kStepCols)) return visit(Weights<F, kZeros, true>{});
+    }
+    if constexpr (F::kBits == 4) {
+      visit(FourBitWeights<F, kZeros>{});
+    } else {
+      visit(Weights<F, kZeros, false>{});
+    }
+  };
+  if (matrix.zeros.data == nullptr) return with(std::false_type{});
+  with(std::bool_constant<F::kZero != 0>{});
 }
 
-}  // namespace
-
-void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
-         std::byte* workspace) {
-  const core::Layer layer = with_lane_scales(given);
-  core::Arena arena(workspace);
-  const Buffers buffers(arena, layer, batch.tokens, batch.top_k);
-  core::Array x = batch.x.values;
-  const DType dtype =
-      layer.gate.format == Format::fp16 && x.dtype == DType::fp16 ? DType::fp16 : DType::bf16;
-  if (x.dtype != dtype || !x.is_aligned(16) || batch.x.slab_rows != 0) {
-    x = {buffers.x, buffers.x_stride, 1, dtype};
-    convert(queue, {batch.x, x, batch.tokens, layer.hidden()});
-  }
-  const LayerRuns runs = find_runs(layer);
+template <class F>
+int Kernels<F>::gate_up(const Call& call) {
   int room = 0;
-  visit_weights(layer.gate, [&]<class Weights>(Weights) {
-    room = launch_gate_up<Weights>(queue, layer, batch, buffers, runs, x);
-  });
-  visit_weights(layer.down, [&]<class Weights>(Weights) {
-    launch_down<Weights>(queue, layer, batch, buffers, runs, room);
-  });
+  visit_weights<F>(call.layer.gate,
+                   [&]<class Weights>(Weights) { room = launch_gate_up<Weights>(call); });
+  return room;
+}
+
+template <class F>
+void Kernels<F>::down(const Call& call, int room) {
+  visit_weights<F>(call.layer.down,
+                   [&]<class Weights>(Weights) { launch_down<Weights>(call, room); });
 }
 
 }  // namespace octomoe::cuda::stream

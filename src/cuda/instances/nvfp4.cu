@@ -1,6 +1,9 @@
 #include "cuda/formats/nvfp4.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/tiles/four_bit_bf16.cuh"
+#include "cuda/stream/launch.cuh"
+
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Nvfp4>;
 
 namespace octomoe::cuda::sm90 {
 

@@ -1,5 +1,9 @@
+#include "cuda/formats/floats.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/tiles/scaled.cuh"
+#include "cuda/stream/launch.cuh"
+
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Fp16>;
 
 namespace octomoe::cuda::sm90 {
 

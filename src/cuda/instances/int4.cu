@@ -2,8 +2,16 @@
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/tiles/four_bit_bf16.cuh"
 #include "cuda/sm90/tiles/four_bit_fp8.cuh"
+#include "cuda/stream/launch.cuh"
+
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Int4>;
 
 namespace octomoe::cuda::sm90 {
+
+// These compile side by side with this file.
+extern template void launch_gemm<FourBitFp8Tiles<core::Int4>>(const Queue&, const GemmParams&);
+extern template void launch_gemm<FourBitBf16Tiles<core::Int4, true>>(const Queue&,
+                                                                     const GemmParams&);
 
 template <>
 void gemm<core::Int4>(const Queue& queue, const GemmParams& params) {

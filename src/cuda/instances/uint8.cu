@@ -1,6 +1,9 @@
 #include "cuda/formats/int8.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/tiles/eight_bit_bf16.cuh"
+#include "cuda/stream/launch.cuh"
+
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Uint8>;
 
 namespace octomoe::cuda::sm90 {
 

@@ -1,0 +1,30 @@
+#include "cuda/stream/pipeline.h"
+
+#include "cuda/formats/lane_scales.h"
+#include "cuda/ops/ops.h"
+
+namespace octomoe::cuda::stream {
+
+void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
+         std::byte* workspace) {
+  const core::Layer layer = with_lane_scales(given);
+  core::Arena arena(workspace);
+  const Buffers buffers(arena, layer, batch.tokens, batch.top_k);
+  core::Array x = batch.x.values;
+  const DType dtype =
+      layer.gate.format == Format::fp16 && x.dtype == DType::fp16 ? DType::fp16 : DType::bf16;
+  if (x.dtype != dtype || !x.is_aligned(16) || batch.x.slab_rows != 0) {
+    x = {buffers.x, buffers.x_stride, 1, dtype};
+    convert(queue, {batch.x, x, batch.tokens, layer.hidden()});
+  }
+  const Call call{queue, layer, batch, buffers, find_runs(layer), x};
+  int room = 0;
+  core::visit_format(layer.gate.format, [&]<class F>(F) {
+    if constexpr (F::kBits < 32) room = Kernels<F>::gate_up(call);
+  });
+  core::visit_format(layer.down.format, [&]<class F>(F) {
+    if constexpr (F::kBits < 32) Kernels<F>::down(call, room);
+  });
+}
+
+}  // namespace octomoe::cuda::stream
