@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdlib>
 #include <limits>
+#include <map>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -22,6 +23,20 @@ int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device), "querying the device");
   return value;
+}
+
+Gpu query(Device device) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device.index);
+  if (major < 8) {
+    throw ValueError(core::join("the tensors are on ", core::text(device),
+                                ", which has compute capability ", major, ".",
+                                attribute(cudaDevAttrComputeCapabilityMinor, device.index),
+                                ", but it must be 8.0 (Ampere) or later."));
+  }
+  return {.arch = major == 9 ? Arch::sm90 : Arch::sm80,
+          .sms = attribute(cudaDevAttrMultiProcessorCount, device.index),
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index),
+          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device.index)};
 }
 
 struct Contexts {
@@ -68,22 +83,16 @@ void* driver_function(const char* name) {
 }
 
 Gpu describe(Device device) {
-  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device.index);
-  if (major < 8) {
-    throw ValueError(core::join("the tensors are on ", core::text(device),
-                                ", which has compute capability ", major, ".",
-                                attribute(cudaDevAttrComputeCapabilityMinor, device.index),
-                                ", but it must be 8.0 (Ampere) or later."));
-  }
+  thread_local std::map<int, Gpu> known;
+  if (!known.contains(device.index)) known.emplace(device.index, query(device));
+  Gpu gpu = known.at(device.index);
   const char* value = std::getenv("OCTOMOE_GPU_ISA");  // NOLINT(concurrency-mt-unsafe): only read.
   const std::string_view cap = value != nullptr ? value : "";
   if (!cap.empty() && cap != "sm80" && cap != "sm90") {
     throw ValueError(core::join("OCTOMOE_GPU_ISA is \"", cap, "\", but must be sm80 or sm90."));
   }
-  return {.arch = major == 9 && cap != "sm80" ? Arch::sm90 : Arch::sm80,
-          .sms = attribute(cudaDevAttrMultiProcessorCount, device.index),
-          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index),
-          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device.index)};
+  if (cap == "sm80") gpu.arch = Arch::sm80;
+  return gpu;
 }
 
 Queue::Queue(Device device, const Context& context, int max_sms)
