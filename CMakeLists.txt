@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25...4.4)
-project(octomoe VERSION 0.1.0 LANGUAGES CXX)
+project(octomoe VERSION 0.2.0 LANGUAGES CXX)
 
 set(OCTOMOE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO (if nvcc is found)")
 option(OCTOMOE_PYTHON "Build the Python binding" OFF)
@@ -24,6 +24,8 @@ target_compile_options(octomoe_warnings INTERFACE
 
 add_library(octomoe SHARED)
 add_library(octomoe::octomoe ALIAS octomoe)
+# The C interface only ever grows: see docs/c.md.
+set_target_properties(octomoe PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
 target_include_directories(octomoe PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
 target_compile_features(octomoe PUBLIC cxx_std_20)
 target_compile_definitions(octomoe PRIVATE OCTOMOE_VERSION="${PROJECT_VERSION}")

@@ -2,33 +2,39 @@
 PYTHON ?= python3
 WERROR ?= OFF
 OCTOMOE_CUDA ?= AUTO
+WHEEL_PYTHONS ?= python3.11 python3.12
 BIN := .venv/bin
 BUILD := build/dev
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+PYPI_CUDA := .venv/cuda/nvidia/cu13
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/$(PYPI_CUDA)/bin:$(PATH)
 
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cpp' '*.cu' '*.cuh')
-INSTALL = $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
-	-Ccmake.define.OCTOMOE_WERROR=$(WERROR) -Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA)
+OPTIONS = --quiet --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.OCTOMOE_WERROR=$(WERROR)
+INSTALL = $(BIN)/pip install $(OPTIONS) -Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA)
 
 ENGINES := vllm sglang flashinfer
 PACKAGES_vllm := vllm==0.35.0
 PACKAGES_sglang := sglang==1.0.1
 PACKAGES_flashinfer := flashinfer-python==0.7.8 flashinfer-bench==0.1.2
 
-.PHONY: run test test-slow $(ENGINES:%=test-%) lint format clean
+.PHONY: run for-tests test test-slow test-models test-gpu $(ENGINES:%=test-%) wheel lint format clean
 
 run: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=OFF --editable .
 	$(BIN)/octomoe run
 
-test: .venv/ready
+for-tests: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test]'
+
+test: for-tests
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest
 
-test-slow: .venv/ready
-	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test]'
-	$(BIN)/pytest -m slow
+test-slow test-models: test-%: for-tests
+	$(BIN)/pytest -m $*
+
+test-gpu: for-tests
+	tests/gpu.sh $(BUILD)/tests/cpp/octomoe_tests
 
 # Each engine pins its own PyTorch, and so gets its own environment. To test in one that already has
 # the engine, octomoe and pytest, name it: `make test-vllm ENGINE_PYTHON=/path/to/python`.
@@ -41,6 +47,19 @@ ifndef ENGINE_PYTHON
 		-Ccmake.define.OCTOMOE_CUDA=$(OCTOMOE_CUDA) . pytest -r build/$*/requirements.txt
 endif
 	$(or $(ENGINE_PYTHON),build/$*/venv/bin/python) -m pytest tests/engines/test_$**.py
+
+# Every Python borrows .venv's build tools, so that the library is compiled once for all of them.
+# libgomp stays outside, for the one that PyTorch has loaded must serve both.
+wheel: .venv/ready
+	$(BIN)/pip install --quiet auditwheel patchelf abi3audit
+	rm -rf build/wheels dist
+	for python in $(WHEEL_PYTHONS); do \
+		PYTHONPATH=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages) $(BIN)/pip --python "$$($$python -c 'import sys; print(sys.executable)')" \
+			wheel $(OPTIONS) -Ccmake.define.OCTOMOE_CUDA=ON --no-deps --wheel-dir build/wheels . || exit; \
+	done
+	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheels/*.whl
+	find dist -name '*-abi3-*' -exec $(BIN)/abi3audit --strict {} +
+	! find dist -size +30000000c | grep .
 
 lint: .venv/ready
 	$(INSTALL) -Ccmake.define.OCTOMOE_TESTS=ON --editable '.[test,lint]'
@@ -61,7 +80,10 @@ format:
 clean:
 	rm -rf build
 
+# Any nvcc from PyPI gets a folder of its own, since PyTorch pins other versions of its packages.
 .venv/ready:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip scikit-build-core nanobind 'cmake<4.5' ninja
+	nvcc=$$($(BIN)/python cmake/backend.py); [ -z "$$nvcc" ] || \
+		{ $(BIN)/pip install --quiet --target .venv/cuda "$$nvcc" && ln -s lib $(PYPI_CUDA)/lib64; }
 	touch $@

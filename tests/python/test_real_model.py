@@ -6,6 +6,8 @@ from huggingface_hub import snapshot_download
 
 import real_model
 
+pytestmark = pytest.mark.models
+
 
 @pytest.fixture(scope="module")
 def blocks():
