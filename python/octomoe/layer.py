@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from octomoe import _arguments as arguments
+from octomoe._arithmetic import FASTEST, INVARIANT, Arithmetic
 from octomoe._call import WEIGHT_ON
 from octomoe._module import HoldingModule
 from octomoe.experts import Experts, moe
 from octomoe.hybrid.experts import Hybrid
 from octomoe.router import Router
-from octomoe.stages import FLOATS, LATENT_PLACES, Latent, Norms, linear
+from octomoe.stages import FLOATS, LATENT_PLACES, Latent, Norms
 
 #: Takes experts, then what they are called with.
 Run = Callable[..., Tensor]
@@ -30,6 +31,7 @@ class Layer(HoldingModule):
     """A router's matrix and rule, the experts, and any shared expert.
 
     `.to()` changes the device, never a dtype, and leaves a Hybrid's host experts on the host.
+    If `experts` and any `shared` are `batch_invariant`, so is the whole layer.
 
     Args:
         router_weight: `[experts over all ranks, hidden]`, and a row for each zero expert.
@@ -172,6 +174,9 @@ class Layer(HoldingModule):
         """The ids and weights that `forward` uses."""
         return self._route(self._logits(x), input_ids)
 
+    def _arithmetic(self) -> Arithmetic:
+        return INVARIANT if _sides(self.experts)[0].batch_invariant else FASTEST
+
     def _routes_plainly(self) -> bool:
         return self.token_experts is None and self.selector is None and self.expert_scale is None
 
@@ -197,7 +202,7 @@ class Layer(HoldingModule):
             )
         if self.norms is not None and self.norms.router is not None:
             x = self.norms.router(x)
-        logits = linear(x, self.router_weight, self.router_bias)
+        logits = self._arithmetic().linear(x, self.router_weight, self.router_bias)
         return (
             logits if self.logit_cap is None else (logits / self.logit_cap).tanh() * self.logit_cap
         )
@@ -233,6 +238,7 @@ class Layer(HoldingModule):
         add, latent, norms = self._shared(x, run), self.latent, self.norms or _NO_NORMS
         if not self._has_stages():
             return run(self.experts, x, ids, weights, weight_on=self.weight_on, add=add)
+        linear = self._arithmetic().linear
         inner = x if latent is None else linear(x, latent.down, latent.down_bias)
         inner = inner if norms.input is None else norms.input(inner)
         result = self._routed_sum(inner.to(x.dtype), ids, weights, run)
@@ -244,17 +250,17 @@ class Layer(HoldingModule):
 
     def _routed_sum(self, x: Tensor, ids: Tensor, weights: Tensor, run: Run) -> Tensor:
         """In FP32, where FP16 could overflow before a norm."""
-        norm = (self.norms or _NO_NORMS).expert
+        norm, add_up = (self.norms or _NO_NORMS).expert, self._arithmetic().sum
         if norm is None:
             out = x.new_empty(x.shape, dtype=torch.float32)
             total = run(self.experts, x, ids, weights, weight_on=self.weight_on, out=out)
         else:
             out = x.new_empty((*ids.shape, x.shape[-1]), dtype=torch.float32)
             slots = run(self.experts, x, ids, torch.ones_like(weights), combine=False, out=out)
-            total = (norm(slots, self._rows(ids)) * weights[..., None]).sum(-2)
+            total = add_up(norm(slots, self._rows(ids)) * weights[..., None], -2)
         if self.zero_experts:
             is_zero = ids >= len(self.router_weight) - self.zero_experts
-            total = total + x * (weights * is_zero).sum(-1, keepdim=True)
+            total = total + x * add_up(weights * is_zero, -1)[..., None]
         return total
 
     def _shared(self, x: Tensor, run: Run) -> Tensor | None:
@@ -264,7 +270,8 @@ class Layer(HoldingModule):
         if self.shared_gate is None:
             weights = torch.full_like(ids, self.shared_scale, dtype=torch.float32)
         else:
-            weights = linear(x, self.shared_gate[None]).sigmoid()
+            arithmetic = self._arithmetic()
+            weights = arithmetic.sigmoid(arithmetic.linear(x, self.shared_gate[None]))
             weights = weights if self.shared_scale == 1 else weights * self.shared_scale
         if self.norms is None or self.norms.shared is None:
             return run(self.shared, x, ids, weights)

@@ -99,11 +99,3 @@ class Latent:
                 raise TypeError(
                     f"Latent: {name} has dtype {dtype}, but must be bfloat16, float16 or float32."
                 )
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In the weight's dtype, also under autocast."""
-    with torch.autocast(x.device.type, enabled=False):
-        return functional.linear(
-            x.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype)
-        )

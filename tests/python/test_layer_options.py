@@ -1,5 +1,6 @@
 """om.Layer, built by hand. test_families.py has each option against the models that need it."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,36 @@ def test_fp16_does_not_overflow_before_a_norm(device, place):
     layer = layer_with(experts=experts(EXPERTS, gain=1e6), norms=om.Norms(**{place: norm(HIDDEN)}))
     x = torch.randn(5, HIDDEN, dtype=torch.float16, device=device)
     assert error_of(layer.to(device)(x), layer(x.float())) < 0.01
+
+
+def made_invariant(layer):
+    for name in ("experts", "shared"):
+        setattr(layer, name, dataclasses.replace(getattr(layer, name), batch_invariant=True))
+    return layer
+
+
+def with_a_gate():
+    return layer_with(router=om.Router(4), shared=experts(1), shared_gate=torch.randn(HIDDEN) / 16)
+
+
+@pytest.mark.parametrize("make", [with_a_gate, with_everything])
+def test_invariant_experts_make_the_layer_invariant(device, make):
+    layer, x = make().to(device), torch.randn(300, HIDDEN, device=device)
+    x[5], x[6] = 0, x[6] * 2.0**-140
+    usual, (_, weights) = layer(x), layer.route(x)
+    result = made_invariant(layer)(x)
+    assert error_of(result.flatten(), usual.flatten()) < 0.01
+    torch.testing.assert_close(layer.route(x)[1], weights, rtol=0, atol=1e-5)
+    for size in (1, 7, 100):
+        assert torch.equal(torch.cat([layer(part) for part in x.split(size)]), result)
+    assert torch.equal(layer(x[9]), result[9])
+    assert layer(x[:0]).shape == (0, HIDDEN)
+
+
+def test_an_invariant_layer_compiles(device):
+    layer = made_invariant(with_everything().to(device))
+    x = torch.randn(5, HIDDEN, device=device)
+    assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
 
 
 @pytest.mark.parametrize("assign", [False, True])
