@@ -127,7 +127,8 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
 
   [[nodiscard]] Inputs h_of(const Group& group) const {
     return {buffers.h + std::int64_t{group.first_row} * h_words, h_words, group.rows,
-            layer.batch_invariant || group.rows > engine.most_dotted};
+            layer.batch_invariant || group.rows > engine.most_dotted,
+            batch.x.values.dtype == DType::fp32};
   }
 };
 
@@ -192,7 +193,8 @@ class Worker final : Upcoming {
     // One row is its own bundle.
     Word* const alone = group.rows == 1 ? chunk_.x_row(tokens_[0]) : nullptr;
     const Tile weights = chunk_.tile(task_);
-    engine_.multiply(weights, {alone, chunk_.x_words, h.count, h.in_lanes}, rows, *this, scratch_);
+    const Inputs x = {alone, chunk_.x_words, h.count, h.in_lanes, h.keep_fp32};
+    engine_.multiply(weights, x, rows, *this, scratch_);
     engine_.activate(chunk_.layer, weights, scratch_.sums, factors_, h);
     add_finished(group.finished, task_.rows);
   }

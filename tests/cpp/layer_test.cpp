@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <string>
@@ -100,6 +101,21 @@ TEST_P(EveryIsa, MatchesTheReferenceInEveryRow) {
   for (int token = 0; token < c.tokens(); ++token) {
     EXPECT_LT(error_of(c, expected, token, 1), tolerance(c, kTopK)) << "token " << token;
   }
+}
+
+/// With four-bit weights, it alone reaches the kernels that multiply integers.
+TEST_P(EveryIsa, MatchesTheReferenceWithBf16Input) {
+  const Case c = make_case();
+  const Guarded<std::uint16_t> x(DType::bf16, {c.tokens(), c.experts.hidden()});
+  std::ranges::transform(c.x.values(), x.values().begin(), [](float value) {
+    return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(value) >> 16U);
+  });
+  const Guarded<double> expected(DType::fp64, {c.tokens(), c.experts.hidden()});
+  reference(c.experts, x.tensor(), c.ids.tensor(), c.weights.tensor(), expected.tensor());
+
+  c.experts(x.tensor(), c.ids.tensor(), c.weights.tensor(), c.out.tensor(), c.workspace.tensor());
+
+  EXPECT_LT(error_of(c, expected, 0, c.tokens()), std::max(tolerance(c, kTopK), 0x1p-12));
 }
 
 TEST_P(EveryIsa, GroupedClampsItsCountsAndLeavesOtherRows) {

@@ -18,8 +18,8 @@ DEVIATIONS = 8
 #: The root mean square of a rounding's relative error. For FP32 it stands for all those of a sum.
 BF16_ROUNDING, FP32_ROUNDING = 0.0017, 2.0**-20
 FP32_KERNELS = ("general_fp32", "cpu_portable", "cpu_avx2", "cpu_avx512")
-#: Beside four-bit weights, these may make eight inputs 16-bit integers under one power of two.
-#: Their errors are then those of this rounding of the largest, even where its own weight is 0.
+#: With four-bit weights and x of under 32 bits, these may make eight inputs 16-bit integers under
+#: one power of two. Each then has this rounding of the largest, even where its own weight is 0.
 INTEGER_KERNELS, INTEGER_ROUNDING = ("cpu_avx2", "cpu_avx512"), 2.0**-12
 
 
@@ -114,7 +114,8 @@ def limits(case, plan):
     experts, options, format = case.experts, case.options, case.experts.down.format
     rounding = FP32_ROUNDING if plan.kernel in FP32_KERNELS else BF16_ROUNDING
     first = experts.gate_up if isinstance(experts.gate_up, tuple) else (experts.gate_up,)
-    if plan.kernel in INTEGER_KERNELS and {format, *(w.format for w in first)} & {*FOUR_BIT}:
+    has_four_bits = {format, *(w.format for w in first)} & {*FOUR_BIT}
+    if plan.kernel in INTEGER_KERNELS and has_four_bits and case.x.dtype != torch.float32:
         rounding = INTEGER_ROUNDING
     a8, x_scale = plan.precision == "a8", options.get("x_scale")
     x = case.x.double() if x_scale is None else model.dequantize_rows(case.x, x_scale)

@@ -60,13 +60,14 @@ def test_accuracy_of_each_format(backend, format, tokens):
     "backend", [Backend("cpu", "a16", isa) for isa in ("avx2", "avx512f")], ids=str, indirect=True
 )
 @pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
-@pytest.mark.parametrize("largest", [1.0, 1.98, 1.99, 2 - 2.0**-20, 2.0**-40, 3000.0], ids=str)
+@pytest.mark.parametrize("largest", [1.0, 1.98, 1.99, 2.0**-40, 3000.0], ids=str)
 def test_16_bit_integer_inputs_keep_more_than_bf16(backend, format, largest):
     """Every eighth input sets its neighbours' unit, from either end of a binade."""
-    case = make_case(backend, tokens=2, dtype=torch.float32, scales=(1, 32), format=format)
+    case = make_case(backend, tokens=2, scales=(1, 32), format=format)
     case.x = case.x.clamp(-3, 3) / 3 * largest
     case.x[:, 3::8] = case.x[:, 3::8].sign() * largest
-    assert row_errors(case.run(), case.model()).max() < 2.0**-12
+    result = case.run(out=torch.empty_like(case.x, dtype=torch.float32))
+    assert row_errors(result, case.model()).max() < 2.0**-12
 
 
 @FEW_AND_MANY

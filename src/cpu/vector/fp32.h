@@ -48,7 +48,7 @@ struct Fp32Math {
       return Panels<Fp32Math>::multiply(tile, inputs, rows, upcoming, scratch);
     }
     if constexpr (requires { typename Isa::Bytes; }) {
-      if (NibbleStream<Isa>::serves(tile, inputs.count)) {
+      if (!inputs.keep_fp32 && NibbleStream<Isa>::serves(tile, inputs.count)) {
         return NibbleStream<Isa>::multiply(tile, rows, inputs.count, upcoming, scratch);
       }
     }
