@@ -194,6 +194,7 @@ def test_kimi_k3s_latent_experts(tmp_path, up_cap):
         om.load(tmp_path, 1, experts=range(2))
 
 
+@pytest.mark.usefixtures("fp32_arithmetic")
 def test_inkling2s_own_nvfp4(tmp_path):
     model = saved("inkling2_loop", tmp_path)
     index = max(model.layers)

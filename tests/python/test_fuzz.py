@@ -199,9 +199,9 @@ def without_its_last_column(weight):
 @pytest.mark.parametrize("matrix", ["gate_up", "down"])
 @pytest.mark.parametrize("spoil", [with_a_wrong_scale, without_its_last_column])
 def test_the_widest_limits_catch_a_small_fault(precision, matrix, spoil):
-    case = make_case(Backend("cpu", precision), tokens=40, scales=(1, 128))
+    case = make_case(Backend("cpu", precision), tokens=400, scales=(1, 128))
     case.options = {"scale": 1.0, "weight_on": "output", "combine": True}
-    plan = dataclasses.replace(case.experts.explain(40, 2), kernel="sm90_wgmma")
+    plan = dataclasses.replace(case.experts.explain(400, 2), kernel="sm90_wgmma")
     expected, allowed = modelled(case, plan), limits(case, plan)
     assert shares_of_limits(case.run(), expected, allowed).max() <= 1
     case.change_experts(**{matrix: spoil(getattr(case.experts, matrix))})
