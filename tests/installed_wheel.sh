@@ -9,7 +9,8 @@ cd "$scratch"
 
 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 python -m venv --without-pip env
-python -m pip --python env/bin/python install --quiet --no-index --no-deps --find-links "$wheels" octomoe
+python -m pip --python env/bin/python install --quiet --no-index --no-deps --ignore-installed \
+  --find-links "$wheels" octomoe
 own=$(env/bin/python -c "$packages")
 python -c "$packages" >"$own/borrowed.pth"
 
