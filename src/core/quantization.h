@@ -201,12 +201,18 @@ struct Quantization {
   }
 
   template <class F, bool kMaySearch>
-  OCTOMOE_INLINE void write(const Block& block, Reach reach, Share share) const {
+  [[nodiscard]] OCTOMOE_INLINE Choice chosen(const Block& block, Reach reach) const {
     const float global = into.global_scale_at(block.expert, block.rows.begin);
-    Choice choice = from_extremes<F>(reach, global);
+    const Choice plain = from_extremes<F>(reach, global);
     if constexpr (kMaySearch && F::kBits == 4) {
-      if (searches) choice = searched<F>(block, reach, global, choice);
+      if (searches) return searched<F>(block, reach, global, plain);
     }
+    return plain;
+  }
+
+  template <class F, bool kMaySearch>
+  OCTOMOE_INLINE void write(const Block& block, Reach reach, Share share) const {
+    const Choice choice = chosen<F, kMaySearch>(block, reach);
     const float scale = choice.divisor;
     const float zero = choice.zero;
     if (share.row == 0 && share.col == 0) store_scale(block, choice.bits, zero);

@@ -5,9 +5,9 @@
 
 namespace octomoe::cuda::stream {
 
-void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
+void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          std::byte* workspace) {
-  const core::Layer layer = with_lane_scales(given);
+  const core::Layer laned = with_lane_scales(layer);
   core::Arena arena(workspace);
   const Buffers buffers(arena, layer, batch.tokens, batch.top_k);
   core::Array x = batch.x.values;
@@ -17,7 +17,7 @@ void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
     x = {buffers.x, buffers.x_stride, 1, dtype};
     convert(queue, {batch.x, x, batch.tokens, layer.hidden()});
   }
-  const Call call{queue, layer, batch, buffers, find_runs(layer), x};
+  const Call call{queue, laned, batch, buffers, find_runs(laned), x};
   int room = 0;
   core::visit_format(layer.gate.format, [&]<class F>(F) {
     if constexpr (F::kBits < 32) room = Kernels<F>::gate_up(call);
