@@ -33,12 +33,12 @@ _COMPILER = "cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*"
 
 
 def _compiler_packages(settings: Settings) -> list[str]:
-    """For a machine with NVIDIA's driver and no nvcc of CUDA 13 or later."""
+    """For a machine with NVIDIA's driver and no working nvcc of CUDA 13 or later."""
     if (settings or {}).get("cmake.define.OCTOMOE_CUDA") == "OFF":
         return []
     nvcc = shutil.which(os.environ.get("CUDACXX", "nvcc"))
-    banner = subprocess.check_output([nvcc, "--version"], text=True) if nvcc else ""
-    is_recent = any(int(major) >= 13 for major in re.findall(r"release (\d+)", banner))
+    banner = subprocess.run([nvcc, "--version"], capture_output=True).stdout if nvcc else b""
+    is_recent = any(int(major) >= 13 for major in re.findall(rb"release (\d+)", banner))
     return [_COMPILER] if ctypes.util.find_library("cuda") and not is_recent else []
 
 
