@@ -11,7 +11,7 @@ python -c 'import torch; assert torch.cuda.get_device_capability()[0] == 9' 2>/d
 # Few processes, since each takes over 10 GB of the GPU's memory under memcheck.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --kernel-name kns=octomoe \
-    --error-exitcode 1 python -m pytest --quiet --numprocesses 5 -k "cuda and ($2)" \
+    --error-exitcode 1 python -m pytest --quiet --numprocesses 3 -k "cuda and ($2)" \
     tests/python/test_{cuda,exact,grouped,hard_cases,layer,nvfp4,promises,router,weight}.py
 }
 
