@@ -6,6 +6,7 @@ takes its place.
 
 import functools
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -140,6 +141,25 @@ def test_no_block_is_overlooked(page):
     shell = re.sub("#.*", "", "".join(body for language, body in blocks if language == "sh"))
     commands = re.findall(r"\boctomoe (?:run|bench|tune|quantize|info)\b", shell)
     assert len(commands) <= sum(not snippet.is_python for snippet in snippets(page))
+
+
+@each_of([ROOT / "README.md", ROOT / "docs/performance.md"])
+def test_the_tables_are_those_of_the_results_files(page):
+    with_tables = runpy.run_path(str(ROOT / "docs/tables.py"))["with_tables"]
+    manual = page.read_text()
+    without = re.sub(r"(?<=-->\n)(\|.*\n)+", "", manual)
+    assert without != manual
+    assert with_tables(without) == manual
+
+
+@each_of(PAGES)
+def test_each_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 @each_of([page for page in PAGES if not all(map(is_large, snippets(page)))])
