@@ -112,7 +112,8 @@ def test_gpt_oss_in_mxfp4(tmp_path, device):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"], ids=["separate", "stacked"])
-def test_peak_memory_is_the_result_and_little_more(tmp_path, family):
+def test_peak_memory_is_the_result_and_little_more(tmp_path, family, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # Or glibc may keep what is freed.
     sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_local_experts": 32}
     make_model(family, num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
     program = """
