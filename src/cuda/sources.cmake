@@ -1,5 +1,5 @@
 # It needs no CUDA, so its tests always build it.
-set(octomoe_cuda_planner
+add_library(octomoe_cuda_planner OBJECT EXCLUDE_FROM_ALL
   src/cuda/formats/scale_runs.cpp
   src/cuda/general/plan.cpp
   src/cuda/plan.cpp
@@ -7,7 +7,9 @@ set(octomoe_cuda_planner
   src/cuda/sm90/schedule.cpp
   src/cuda/sm90/stage_layout.cpp
   src/cuda/stream/plan.cpp)
-list(TRANSFORM octomoe_cuda_planner PREPEND "${PROJECT_SOURCE_DIR}/")
+target_include_directories(octomoe_cuda_planner PRIVATE include src)
+target_link_libraries(octomoe_cuda_planner PRIVATE octomoe_warnings)
+set_target_properties(octomoe_cuda_planner PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 if(NOT OCTOMOE_CUDA STREQUAL "OFF")
   include(CheckLanguage)
@@ -52,7 +54,7 @@ set_source_files_properties(${octomoe_portable_kernels} PROPERTIES COMPILE_OPTIO
   "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
 
 target_sources(octomoe PRIVATE
-  ${octomoe_cuda_planner}
+  $<TARGET_OBJECTS:octomoe_cuda_planner>
   ${octomoe_portable_kernels}
   src/cuda/backend.cpp
   src/cuda/runtime.cpp

@@ -103,8 +103,10 @@ TEST_P(EveryIsa, MatchesTheReferenceInEveryRow) {
   }
 }
 
-/// With four-bit weights, it alone reaches the kernels that multiply integers.
-TEST_P(EveryIsa, MatchesTheReferenceWithBf16Input) {
+using EveryIsaWithFourBits = EveryIsa;
+
+/// FP32 input never reaches the kernels that multiply integers.
+TEST_P(EveryIsaWithFourBits, MatchesTheReferenceWithBf16Input) {
   const Case c = make_case();
   const Guarded<std::uint16_t> x(DType::bf16, {c.tokens(), c.experts.hidden()});
   std::ranges::transform(c.x.values(), x.values().begin(), [](float value) {
@@ -161,6 +163,10 @@ INSTANTIATE_TEST_SUITE_P(Cpu, EveryIsa,
                                             ::testing::Values(Sizes{1, 256, 128}, Sizes{3, 7, 5},
                                                               Sizes{9, 129, 65}, Sizes{41, 65, 521},
                                                               Sizes{341, 531, 33})));
+INSTANTIATE_TEST_SUITE_P(
+    Cpu, EveryIsaWithFourBits,
+    ::testing::Combine(every_isa(), ::testing::Values(kStorages[6], kStorages[7], kStorages[8]),
+                       ::testing::Values(Sizes{1, 256, 128}, Sizes{3, 7, 5}, Sizes{9, 129, 521})));
 INSTANTIATE_TEST_SUITE_P(
     Cpu, EveryIsaWithA8,
     ::testing::Combine(every_isa(),
