@@ -66,7 +66,7 @@ struct Inputs {
   int row_words = 0;
   int count = 0;
   bool in_lanes = false;
-  bool keep_fp32 = false;  ///< The call's x is FP32, so FP32 arithmetic takes no short cut.
+  bool keep_fp32 = false;  ///< The call's x is FP32, so integers must keep all of its bits.
 };
 
 /// Tells a product, as late as possible, whose weights to prefetch for the thread's next.

@@ -105,7 +105,7 @@ TEST_P(EveryIsa, MatchesTheReferenceInEveryRow) {
 
 using EveryIsaWithFourBits = EveryIsa;
 
-/// FP32 input never reaches the kernels that multiply integers.
+/// The kernels that multiply integers give it one term, where FP32 input has two.
 TEST_P(EveryIsaWithFourBits, MatchesTheReferenceWithBf16Input) {
   const Case c = make_case();
   const Guarded<std::uint16_t> x(DType::bf16, {c.tokens(), c.experts.hidden()});

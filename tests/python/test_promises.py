@@ -70,6 +70,20 @@ def test_16_bit_integer_inputs_keep_more_than_bf16(backend, format, largest):
     assert row_errors(result, case.model()).max() < 2.0**-12
 
 
+@pytest.mark.parametrize(
+    "backend", [Backend("cpu", "a16", isa) for isa in ("avx2", "avx512f")], ids=str, indirect=True
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_no_integer_input_overflows_at_the_top_of_a_binade(backend, sign):
+    """Every quarter of a unit from 1.96 to 2 is the largest of its eight inputs once."""
+    case = make_case(backend, tokens=1, dtype=torch.float32, scales=(1, 32), format="int4")
+    largest = case.x[0, 3::8]
+    case.x.clamp_(-1, 1)
+    for values in (2 - torch.arange(80 * len(largest)) * 2.0**-16).split(len(largest)):
+        largest[:] = sign * values
+        assert row_errors(case.run(), case.model()).max() < 1e-5
+
+
 @FEW_AND_MANY
 @pytest.mark.parametrize("exponent", [-45, 45])
 def test_intermediates_far_outside_fp16(backend, tokens, exponent):

@@ -48,8 +48,8 @@ struct Fp32Math {
       return Panels<Fp32Math>::multiply(tile, inputs, rows, upcoming, scratch);
     }
     if constexpr (requires { typename Isa::Bytes; }) {
-      if (!inputs.keep_fp32 && NibbleStream<Isa>::serves(tile, inputs.count)) {
-        return NibbleStream<Isa>::multiply(tile, rows, inputs.count, upcoming, scratch);
+      if (NibbleStream<Isa>::serves(tile, inputs)) {
+        return NibbleStream<Isa>::multiply(tile, inputs, rows, upcoming, scratch);
       }
     }
     Stream<Isa>::multiply(tile, rows, inputs.count, upcoming, scratch.sums);

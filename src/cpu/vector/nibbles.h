@@ -3,7 +3,8 @@
 // A step takes a whole vector of codes, so each lane has eight columns of a row. Converting each
 // code to FP32 would take twice as long as reading it, so they stay unsigned bytes. A lane's inputs
 // become 16-bit integers under one power of two, once for a tile, and meet the codes a byte at a
-// time. A lane's sum is then exact. Beside what stream.h names, the Isa has
+// time. A lane's sum is then exact. To keep FP32's precision an input takes two terms, of which the
+// second is what the first has rounded away. Beside what stream.h names, the Isa has
 //   Bytes, shuffle(table, index)    a look-up within each 16 bytes, or 0 for a negative index
 //   permute(vector, index)          a look-up across the vector, by the low bits of each index
 //   dot_bytes(a, b, c, d, factor)   in each lane, factor times the dot products of a with b and c
@@ -24,24 +25,26 @@ namespace octomoe::cpu {
 template <class Isa>
 class NibbleStream {
  public:
-  static OCTOMOE_INLINE bool serves(const Tile& tile, int count) {
+  static OCTOMOE_INLINE bool serves(const Tile& tile, const Inputs& inputs) {
+    const int terms = terms_of(inputs);
     const int padded = core::round_up(tile.matrix->cols, kStepCols);
     const auto fits = [&](const core::Matrix* matrix) __attribute__((always_inline)) {
       return matrix == nullptr ||
              (core::facts_of(matrix->format).bits == 4 &&
               matrix->scales.constant_over_cols(matrix->zeros.data == nullptr ? 16 : 32));
     };
-    return fits(tile.matrix) && fits(tile.partner) &&
-           (count + 1) * padded + padded / kLaneCols <= kArrangedWords;
+    return fits(tile.matrix) && fits(tile.partner) && terms <= Isa::kStreamInputs &&
+           (terms + 1) * padded + padded / kLaneCols <= kArrangedWords;
   }
 
-  static void multiply(const Tile& tile, const Word* const* inputs, int count, Upcoming& upcoming,
-                       Scratch& scratch) {
+  static void multiply(const Tile& tile, const Inputs& inputs, const Word* const* rows,
+                       Upcoming& upcoming, Scratch& scratch) {
+    const int count = terms_of(inputs);
     const int cols = tile.matrix->cols;
     const int padded = core::round_up(cols, kStepCols);
     auto* x = reinterpret_cast<float*>(scratch.arranged);
-    for (int input = 0; input < count; ++input) {
-      arrange(inputs[input], cols, x + input * kStepCols, count * kStepCols);
+    for (int input = 0; input < inputs.count; ++input) {
+      arrange(rows[input], cols, x + input * kStepCols, inputs);
     }
     // A strip's scales take as much room as an input, or half of it beside zero points.
     float* scales = x + count * padded + padded / kLaneCols;
@@ -66,6 +69,12 @@ class NibbleStream {
       }
       operands.sums += kStripRows;
     });
+    for (int term = inputs.count; term < count; ++term) {
+      const float* second = scratch.sums + term * kSumStride;
+      float* first = scratch.sums + (term - inputs.count) * kSumStride;
+      for (int at = 0; at < tile.strips() * kStripRows; at += kLanes)
+        F::store(first + at, F::load(first + at) + F::load(second + at));
+    }
   }
 
  private:
@@ -79,8 +88,13 @@ class NibbleStream {
 
   enum class Kind : std::uint8_t { e2m1, centred, with_zeros };
 
+  /// All the inputs' first terms come before any second.
+  static OCTOMOE_INLINE int terms_of(const Inputs& inputs) {
+    return inputs.count * (inputs.keep_fp32 ? 2 : 1);
+  }
+
   struct Operands {
-    const float* x;  ///< [step][input], as Input.
+    const float* x;  ///< [step][term], as Input.
     Word* blocks;    ///< [step][lane]: see map_blocks.
     StripScales<Isa> scales;
     float* zeros;  ///< Laid out as the scales.
@@ -113,8 +127,8 @@ class NibbleStream {
     kLessE2m1,
   };
 
-  static void arrange(const Word* input, int cols, float* x, int step_floats) {
-    for (int col = 0; col < cols; col += kStepCols, x += step_floats) {
+  static void arrange(const Word* input, int cols, float* x, const Inputs& inputs) {
+    for (int col = 0; col < cols; col += kStepCols, x += terms_of(inputs) * kStepCols) {
       float values[kStepCols];
       if (col + kStepCols <= cols) {
         std::memcpy(values, input + col, sizeof(values));
@@ -129,28 +143,31 @@ class NibbleStream {
           columns[at * kLanes + lane] = values[lane * kLaneCols + at];
       }
       write_digits(columns, x);
+      if (inputs.keep_fp32) write_digits(columns, x + inputs.count * kStepCols);
     }
   }
 
-  /// `columns` is [column of a lane][lane].
-  static OCTOMOE_INLINE void write_digits(const float* columns, float* x) {
+  /// `columns` is [column of a lane][lane], and is left with what the digits lack.
+  static OCTOMOE_INLINE void write_digits(float* columns, float* x) {
     Words largest = Words{} + (15 << 23);  // The unit stays a normal number.
 #pragma GCC unroll 8
     for (int at = 0; at < kLaneCols; ++at) {
       const Words size = F::bits(F::magnitude(F::load(columns + at * kLanes)));
       largest = size > largest ? size : largest;
     }
-    // The largest is under 2^15 units, with room for the carry from a negative low byte.
-    const Words unit = (largest - (14 << 23) + 0x10000) & 0x7F800000;
+    // Once rounded, the largest is at most 127 * 256 units, so no carry overflows the high byte.
+    const Words unit = (largest - (14 << 23) + 0x20000) & 0x7F800000;
     const Vector inverse = F::of_bits((254 << 23) - unit);
     Words digits[4] = {};
     Words sum = {};
 #pragma GCC unroll 8
     for (int at = 0; at < kLaneCols; ++at) {
       // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-      const Words whole =
-          F::bits(Isa::multiply_add(F::load(columns + at * kLanes), inverse, F::all(0x1.8p23F))) &
-          0xFFFF;
+      const Vector value = F::load(columns + at * kLanes);
+      const Vector raised = Isa::multiply_add(value, inverse, F::all(0x1.8p23F));
+      F::store(columns + at * kLanes,
+               Isa::multiply_add(0x1.8p23F - raised, F::of_bits(unit), value));
+      const Words whole = F::bits(raised) & 0xFFFF;
       sum += (whole ^ 0x8000) - 0x8000;
       digits[kHighEven + at % 2] |= ((whole + 128) >> 8 & 255) << at / 2 * 8;
       digits[kLowEven + at % 2] |= (whole & 255) << at / 2 * 8;
