@@ -98,7 +98,9 @@ struct alignas(kLineBytes) Scratch {
 struct Engine {
   const char* name;  ///< What `explain` reports.
   int block_words;   ///< For kActivationBlock columns.
-  int most_dotted;   ///< More inputs than this go in lanes.
+  int most_dotted;   ///< More inputs than this go in lanes,
+  /// unless every matrix of the layer streams as many.
+  int (*most_streamed)(const core::Matrix& matrix, bool keep_fp32);
 
   /// A thread calls these before its first product and after its last.
   void (*enter)();

@@ -71,6 +71,8 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
   const Groups& groups = sorted_groups();
   int x_words = row_words(layer.hidden(), engine.block_words);
   int h_words = row_words(layer.intermediate(), engine.block_words);
+  bool keep_fp32 = batch.x.values.dtype == DType::fp32;
+  int most_in_rows = std::max(engine.most_dotted, most_streamed());
 
   // With a8, a unit of gate/up is a block of h, which shares one scale.
   bool a8 = layer.precision == Precision::a8;
@@ -88,6 +90,13 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
   const Groups& sorted_groups() {
     buffers.groups.sort(layer, batch, live_tokens);
     return buffers.groups;
+  }
+
+  [[nodiscard]] int most_streamed() const {
+    const auto of = [&](const core::Matrix& matrix) {
+      return engine.most_streamed(matrix, keep_fp32);
+    };
+    return std::min({of(layer.gate), of(layer.up), of(layer.down)});
   }
 
   /// Every down task reads all of h. With many rows that costs more than the weights, so tasks are
@@ -127,8 +136,7 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
 
   [[nodiscard]] Inputs h_of(const Group& group) const {
     return {buffers.h + std::int64_t{group.first_row} * h_words, h_words, group.rows,
-            layer.batch_invariant || group.rows > engine.most_dotted,
-            batch.x.values.dtype == DType::fp32};
+            layer.batch_invariant || group.rows > most_in_rows, keep_fp32};
   }
 };
 

@@ -18,7 +18,7 @@ DEVIATIONS = 8
 #: The root mean square of a rounding's relative error. For FP32 it stands for all those of a sum.
 BF16_ROUNDING, FP32_ROUNDING = 0.0017, 2.0**-20
 FP32_KERNELS = ("general_fp32", "cpu_portable", "cpu_avx2", "cpu_avx512")
-#: With four-bit weights and x of under 32 bits, these may make eight inputs 16-bit integers under
+#: With four-bit weights and x of under 32 bits, these may make up to 16 inputs integers under
 #: one power of two. Each then has this rounding of the largest, even where its own weight is 0.
 INTEGER_KERNELS, INTEGER_ROUNDING = ("cpu_avx2", "cpu_avx512"), 2.0**-12
 

@@ -75,13 +75,29 @@ def test_16_bit_integer_inputs_keep_more_than_bf16(backend, format, largest):
 )
 @pytest.mark.parametrize("sign", [1, -1])
 def test_no_integer_input_overflows_at_the_top_of_a_binade(backend, sign):
-    """Every quarter of a unit from 1.96 to 2 is the largest of its eight inputs once."""
+    """Every quarter of a unit from 1.96 to 2 is the largest of its neighbours once."""
     case = make_case(backend, tokens=1, dtype=torch.float32, scales=(1, 32), format="int4")
     largest = case.x[0, 3::8]
     case.x.clamp_(-1, 1)
     for values in (2 - torch.arange(80 * len(largest)) * 2.0**-16).split(len(largest)):
         largest[:] = sign * values
         assert row_errors(case.run(), case.model()).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    "backend", [Backend("cpu", "a16", isa) for isa in ("avx2", "avx512f")], ids=str, indirect=True
+)
+@pytest.mark.parametrize("format", ["fp8", "int4", "nvfp4"])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 2.0**-12)])
+def test_every_count_of_rows_for_one_expert(backend, format, dtype, limit):
+    """In one pass, several, and panels. Four-bit rows end after a half and a quarter of a line."""
+    sizes = {"experts": 1, "top_k": 1, "hidden": 320, "intermediate": 288}
+    for tokens in range(1, 23):
+        case = make_case(
+            backend, tokens=tokens, dtype=dtype, scales=(1, 32), format=format, **sizes
+        )
+        result = case.run(out=torch.empty_like(case.x, dtype=torch.float32))
+        assert row_errors(result, case.model()).max() < limit, tokens
 
 
 @FEW_AND_MANY
@@ -92,6 +108,22 @@ def test_intermediates_far_outside_fp16(backend, tokens, exponent):
     case.x *= 2.0**exponent
     case.change_experts(down=dataclasses.replace(down, scale=down.scale * 2.0 ** (-2 * exponent)))
     assert_right(case)
+
+
+@pytest.mark.parametrize(
+    "backend", [Backend("cpu", "a16", isa) for isa in ("avx2", "avx512f")], ids=str, indirect=True
+)
+@pytest.mark.parametrize("format", ["fp8", "int4", "nvfp4"])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 2.0**-12)])
+def test_every_count_of_rows_for_one_expert(backend, format, dtype, limit):
+    """In one pass, several, and panels. Four-bit rows end after a half and a quarter of a line."""
+    sizes = {"experts": 1, "top_k": 1, "hidden": 320, "intermediate": 288}
+    for tokens in range(1, 23):
+        case = make_case(
+            backend, tokens=tokens, dtype=dtype, scales=(1, 32), format=format, **sizes
+        )
+        result = case.run(out=torch.empty_like(case.x, dtype=torch.float32))
+        assert row_errors(result, case.model()).max() < limit, tokens
 
 
 @FEW_AND_MANY

@@ -13,10 +13,14 @@ namespace {
 struct Avx2 {
   using Vector = float __attribute__((vector_size(32)));
   using Words = std::int32_t __attribute__((vector_size(32)));
+  using Halves = std::int16_t __attribute__((vector_size(32)));
   using Bytes = std::int8_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8;
   static constexpr int kStreamInputs = 4;
   static constexpr int kStreamRows[] = {4, 4, 2, 2};
+  // On Zen 3, panels catch up soon after these.
+  static constexpr int kMostStreamed = 8;
+  static constexpr int kNibbleTerms = 20;
   static constexpr float kFp8Factor = 256;
 
   /// A code shifted into FP16's fields is its value over 256, subnormals included. Unlike a shift
@@ -24,6 +28,21 @@ struct Avx2 {
   static OCTOMOE_INLINE Vector from_fp8(const std::uint8_t* codes) {
     const __m128i extended = _mm_cvtepi8_epi16(_mm_loadu_si64(codes));
     return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(extended, 7), _mm_set1_epi16(~0x4000)));
+  }
+
+  /// The same, sixteen at a time. Only a NaN's seven low bits carry, into FP16's top exponent bit.
+  static OCTOMOE_INLINE int read_fp8(const std::uint8_t* codes, int count, float* values) {
+    int at = 0;
+#pragma GCC unroll 2
+    for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
+      const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes + at));
+      const Halves shifted = core::bit_cast<Halves>(_mm256_cvtepi8_epi16(bytes)) << 7;
+      const auto halves = core::bit_cast<__m256i>(shifted ^ ((shifted + 0x80) & 0x4000));
+      _mm256_storeu_ps(values + at, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * kFp8Factor);
+      _mm256_storeu_ps(values + at + kLanes,
+                       _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * kFp8Factor);
+    }
+    return at;
   }
 
   static OCTOMOE_INLINE Vector from_fp16(const std::uint8_t* codes) {
@@ -57,12 +76,14 @@ struct Avx2 {
         _mm256_shuffle_epi8(core::bit_cast<__m256i>(table), core::bit_cast<__m256i>(index)));
   }
 
-  static OCTOMOE_INLINE Words dot_bytes(Bytes a, Bytes b, Bytes c, Bytes d, std::int16_t factor) {
-    const auto pairs = [](Bytes u, Bytes s) __attribute__((always_inline)) {
-      return _mm256_maddubs_epi16(core::bit_cast<__m256i>(u), core::bit_cast<__m256i>(s));
-    };
+  static OCTOMOE_INLINE Halves dot_pairs(Bytes a, Bytes b) {
+    return core::bit_cast<Halves>(
+        _mm256_maddubs_epi16(core::bit_cast<__m256i>(a), core::bit_cast<__m256i>(b)));
+  }
+
+  static OCTOMOE_INLINE Words add_pairs(Halves halves, std::int16_t factor) {
     return core::bit_cast<Words>(
-        _mm256_madd_epi16(_mm256_add_epi16(pairs(a, b), pairs(c, d)), _mm256_set1_epi16(factor)));
+        _mm256_madd_epi16(core::bit_cast<__m256i>(halves), _mm256_set1_epi16(factor)));
   }
 
   static OCTOMOE_INLINE Vector permute(Vector vector, Words index) {
@@ -81,7 +102,7 @@ struct Avx2 {
 
 }  // namespace
 
-const Engine kAvx2 = fp32_engine<Avx2>("cpu_avx2", 5);
+const Engine kAvx2 = fp32_engine<Avx2>("cpu_avx2", Avx2::kMostStreamed);
 
 std::uint32_t read_avx2(const std::byte* data, std::size_t bytes) {
   return read_bytes<Avx2>(data, bytes);

@@ -11,19 +11,24 @@ namespace {
 struct Avx512 : Avx512Vectors {
   static constexpr int kStreamInputs = 6;
   static constexpr int kStreamRows[] = {4, 4, 4, 4, 4, 4};
+  static constexpr int kMostStreamed = kStreamInputs;
+  static constexpr int kNibbleTerms = kStreamInputs;
 
+  using Halves = std::int16_t __attribute__((vector_size(64)));
   using Bytes = std::int8_t __attribute__((vector_size(64)));
   static OCTOMOE_INLINE Bytes shuffle(Bytes table, Bytes index) {
     return core::bit_cast<Bytes>(
         _mm512_shuffle_epi8(core::bit_cast<__m512i>(table), core::bit_cast<__m512i>(index)));
   }
 
-  static OCTOMOE_INLINE Words dot_bytes(Bytes a, Bytes b, Bytes c, Bytes d, std::int16_t factor) {
-    const auto pairs = [](Bytes u, Bytes s) __attribute__((always_inline)) {
-      return _mm512_maddubs_epi16(core::bit_cast<__m512i>(u), core::bit_cast<__m512i>(s));
-    };
+  static OCTOMOE_INLINE Halves dot_pairs(Bytes a, Bytes b) {
+    return core::bit_cast<Halves>(
+        _mm512_maddubs_epi16(core::bit_cast<__m512i>(a), core::bit_cast<__m512i>(b)));
+  }
+
+  static OCTOMOE_INLINE Words add_pairs(Halves halves, std::int16_t factor) {
     return core::bit_cast<Words>(
-        _mm512_madd_epi16(_mm512_add_epi16(pairs(a, b), pairs(c, d)), _mm512_set1_epi16(factor)));
+        _mm512_madd_epi16(core::bit_cast<__m512i>(halves), _mm512_set1_epi16(factor)));
   }
 
   static OCTOMOE_INLINE Vector permute(Vector vector, Words index) {

@@ -14,6 +14,7 @@ struct Portable {
   static constexpr int kLanes = 4;
   static constexpr int kStreamInputs = 2;
   static constexpr int kStreamRows[] = {4, 2};
+  static constexpr int kMostStreamed = kStreamInputs;
   static constexpr float kFp8Factor = 1;
 
   template <class Integer>

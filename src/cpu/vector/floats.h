@@ -72,6 +72,9 @@ struct Floats {
     if (dtype == DType::bf16) by_vectors([](const std::uint8_t* from) { return from_bf16(from); });
     if (dtype == DType::fp16) by_vectors([](auto from) { return Isa::from_fp16(from); });
     if (dtype == DType::fp8) {
+      if constexpr (requires { &Isa::read_fp8; }) {
+        if (stride == 1) at = Isa::read_fp8(static_cast<const std::uint8_t*>(first), count, values);
+      }
       by_vectors([](const std::uint8_t* from) {
         const Vector value = Isa::from_fp8(from) * Isa::kFp8Factor;
         return magnitude(value) > core::kFp8Max ? all(NAN) : value;

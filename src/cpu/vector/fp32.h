@@ -44,13 +44,13 @@ struct Fp32Math {
 
   static void multiply_tile(const Tile& tile, const Inputs& inputs, const Word* const* rows,
                             Upcoming& upcoming, Scratch& scratch) {
-    if (inputs.in_lanes || inputs.count > Isa::kStreamInputs) {
-      return Panels<Fp32Math>::multiply(tile, inputs, rows, upcoming, scratch);
-    }
     if constexpr (requires { typename Isa::Bytes; }) {
-      if (NibbleStream<Isa>::serves(tile, inputs)) {
+      if (!inputs.in_lanes && NibbleStream<Isa>::serves(tile, inputs)) {
         return NibbleStream<Isa>::multiply(tile, inputs, rows, upcoming, scratch);
       }
+    }
+    if (inputs.in_lanes || inputs.count > Isa::kMostStreamed) {
+      return Panels<Fp32Math>::multiply(tile, inputs, rows, upcoming, scratch);
     }
     Stream<Isa>::multiply(tile, rows, inputs.count, upcoming, scratch.sums);
   }
@@ -60,6 +60,9 @@ template <class Isa>
 constexpr Engine fp32_engine(const char* name, int most_dotted) noexcept {
   Engine engine = make_engine<Fp32Math<Isa>>(name, most_dotted, spin<Fp32Math<Isa>>);
   engine.multiply = Fp32Math<Isa>::multiply_tile;
+  if constexpr (requires { typename Isa::Bytes; }) {
+    engine.most_streamed = NibbleStream<Isa>::most_inputs;
+  }
   return engine;
 }
 

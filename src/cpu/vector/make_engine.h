@@ -13,6 +13,7 @@ constexpr Engine make_engine(const char* name, int most_dotted, double (*spin)()
   return {.name = name,
           .block_words = Math::words(core::kActivationBlock),
           .most_dotted = most_dotted,
+          .most_streamed = [](const core::Matrix& /*matrix*/, bool /*keep_fp32*/) { return 0; },
           .enter = [] {},
           .leave = [] {},
           .stage = RowSteps<Math>::stage,

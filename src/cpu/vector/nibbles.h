@@ -1,14 +1,15 @@
 // The stream of stream.h for 4-bit weights, which have to decode in half the time.
 //
-// A step takes a whole vector of codes, so each lane has eight columns of a row. Converting each
+// A step takes a cache line of codes, so each lane has 8 or 16 columns of a row. Converting each
 // code to FP32 would take twice as long as reading it, so they stay unsigned bytes. A lane's inputs
 // become 16-bit integers under one power of two, once for a tile, and meet the codes a byte at a
 // time. A lane's sum is then exact. To keep FP32's precision an input takes two terms, of which the
 // second is what the first has rounded away. Beside what stream.h names, the Isa has
+//   kNibbleTerms                    up to this many terms stream, kStreamInputs to a pass
 //   Bytes, shuffle(table, index)    a look-up within each 16 bytes, or 0 for a negative index
 //   permute(vector, index)          a look-up across the vector, by the low bits of each index
-//   dot_bytes(a, b, c, d, factor)   in each lane, factor times the dot products of a with b and c
-//                                   with d, where a and c are unsigned and under 64
+//   Halves, dot_pairs(a, b)         in each 16 bits, the dot product of unsigned a with signed b
+//   add_pairs(halves, factor)       in each lane, factor times the sum of its halves
 #pragma once
 
 #include <cstddef>
@@ -18,6 +19,7 @@
 #include "cpu/engine.h"
 #include "cpu/vector/ahead.h"
 #include "cpu/vector/floats.h"
+#include "cpu/vector/passes.h"
 #include "cpu/vector/strip_scales.h"
 
 namespace octomoe::cpu {
@@ -25,20 +27,47 @@ namespace octomoe::cpu {
 template <class Isa>
 class NibbleStream {
  public:
+  /// How many inputs can stream past this matrix. It may be 0.
+  static OCTOMOE_INLINE int most_inputs(const core::Matrix& matrix, bool keep_fp32) {
+    if (core::facts_of(matrix.format).bits != 4 ||
+        !matrix.scales.constant_over_cols(matrix.zeros.data == nullptr ? 16 : 32)) {
+      return 0;
+    }
+    const int padded = core::round_up(matrix.cols, kStepCols);
+    const int with_room = (kArrangedWords - padded / kLaneCols) / padded - 1;
+    if (with_room < 0) return 0;
+    return (with_room < Isa::kStreamInputs ? with_room : Isa::kNibbleTerms) / (keep_fp32 ? 2 : 1);
+  }
+
   static OCTOMOE_INLINE bool serves(const Tile& tile, const Inputs& inputs) {
-    const int terms = terms_of(inputs);
-    const int padded = core::round_up(tile.matrix->cols, kStepCols);
-    const auto fits = [&](const core::Matrix* matrix) __attribute__((always_inline)) {
-      return matrix == nullptr ||
-             (core::facts_of(matrix->format).bits == 4 &&
-              matrix->scales.constant_over_cols(matrix->zeros.data == nullptr ? 16 : 32));
-    };
-    return fits(tile.matrix) && fits(tile.partner) && terms <= Isa::kStreamInputs &&
-           (terms + 1) * padded + padded / kLaneCols <= kArrangedWords;
+    return inputs.count <= most_inputs(*tile.matrix, inputs.keep_fp32) &&
+           (tile.partner == nullptr ||
+            inputs.count <= most_inputs(*tile.partner, inputs.keep_fp32));
   }
 
   static void multiply(const Tile& tile, const Inputs& inputs, const Word* const* rows,
                        Upcoming& upcoming, Scratch& scratch) {
+    const int most = Isa::kStreamInputs / (inputs.keep_fp32 ? 2 : 1);
+    in_passes(tile, inputs.count, most, upcoming, [&](int first, int count, Upcoming& after) {
+      pass(tile, {.count = count, .keep_fp32 = inputs.keep_fp32}, rows + first, after, scratch,
+           scratch.sums + first * kSumStride);
+    });
+  }
+
+ private:
+  using F = Floats<Isa>;
+  using Vector = Isa::Vector;
+  using Words = Isa::Words;
+  using Halves = Isa::Halves;
+  using Bytes = Isa::Bytes;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr int kStepCols = 2 * kLineBytes;
+  static constexpr int kLaneCols = kStepCols / kLanes;
+  static constexpr int kVectors = kLineBytes / sizeof(Bytes);
+  static_assert(kVectors == 1 || kVectors == 2);
+
+  static void pass(const Tile& tile, const Inputs& inputs, const Word* const* rows,
+                   Upcoming& upcoming, Scratch& scratch, float* sums) {
     const int count = terms_of(inputs);
     const int cols = tile.matrix->cols;
     const int padded = core::round_up(cols, kStepCols);
@@ -49,7 +78,7 @@ class NibbleStream {
     // A strip's scales take as much room as an input, or half of it beside zero points.
     float* scales = x + count * padded + padded / kLaneCols;
     Operands operands = {x, scratch.arranged + count * padded, StripScales<Isa>(scales),
-                         scales + padded / 2, scratch.sums};
+                         scales + padded / 2, sums};
     const core::Scales* mapped = nullptr;
     for_each_strip(tile, upcoming, [&](const Strip& strip, const Strip& next) {
       const Runs next_scales(next);
@@ -70,21 +99,27 @@ class NibbleStream {
       operands.sums += kStripRows;
     });
     for (int term = inputs.count; term < count; ++term) {
-      const float* second = scratch.sums + term * kSumStride;
-      float* first = scratch.sums + (term - inputs.count) * kSumStride;
+      const float* second = sums + term * kSumStride;
+      float* first = sums + (term - inputs.count) * kSumStride;
       for (int at = 0; at < tile.strips() * kStripRows; at += kLanes)
         F::store(first + at, F::load(first + at) + F::load(second + at));
     }
   }
 
- private:
-  using F = Floats<Isa>;
-  using Vector = Isa::Vector;
-  using Words = Isa::Words;
-  using Bytes = Isa::Bytes;
-  static constexpr int kLanes = Isa::kLanes;
-  static constexpr int kLaneCols = 8;
-  static constexpr int kStepCols = kLaneCols * kLanes;
+  /// A line's bytes, with each lane's columns in order. Two vectors trade words within 16 bytes.
+  static OCTOMOE_INLINE void regroup(Words (&line)[kVectors]) {
+    if constexpr (kVectors == 2) {
+      const Vector a = F::of_bits(line[0]);
+      const Vector b = F::of_bits(line[1]);
+      line[0] = F::bits(__builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14));
+      line[1] = F::bits(__builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15));
+    }
+  }
+
+  /// The first of a lane's columns in a step.
+  static constexpr int col_of(int lane) {
+    return kLaneCols * (kVectors == 1 ? lane : lane % 2 + lane / 4 * 2 + lane / 2 % 2 * 4);
+  }
 
   enum class Kind : std::uint8_t { e2m1, centred, with_zeros };
 
@@ -107,8 +142,7 @@ class NibbleStream {
     for (int col = 0; col < cols; col += kStepCols) {
       const int first = scales.col_block(col);
       for (int lane = 0; lane < kLanes; ++lane)
-        *blocks++ =
-            first << 16 | (scales.col_block(least(col + lane * kLaneCols, cols - 1)) - first);
+        *blocks++ = first << 16 | (scales.col_block(least(col + col_of(lane), cols - 1)) - first);
     }
   }
 
@@ -117,11 +151,9 @@ class NibbleStream {
 
   /// The places of the vectors that one input has in a step. A value is unit * (256 * high + low).
   enum Input : std::uint8_t {
-    kHighEven,  ///< Signed bytes, for the lane's even columns.
-    kHighOdd,
-    kLowEven,
-    kLowOdd,
-    kUnit,
+    kHigh,  ///< Signed bytes: for each vector of codes, its even columns' and then its odd ones'.
+    kLow = 2 * kVectors,
+    kUnit = 4 * kVectors,
     kLessSum,  ///< What a zero point of 1 adds to the lane's product.
     kLessCentre,
     kLessE2m1,
@@ -129,18 +161,18 @@ class NibbleStream {
 
   static void arrange(const Word* input, int cols, float* x, const Inputs& inputs) {
     for (int col = 0; col < cols; col += kStepCols, x += terms_of(inputs) * kStepCols) {
-      float values[kStepCols];
-      if (col + kStepCols <= cols) {
-        std::memcpy(values, input + col, sizeof(values));
-      } else {
-        std::memset(values, 0, sizeof(values));
-        std::memcpy(values, input + col, (cols - col) * sizeof(float));
+      Word last[kStepCols];
+      const Word* values = input + col;
+      if (col + kStepCols > cols) {
+        std::memset(last, 0, sizeof(last));
+        values = static_cast<Word*>(std::memcpy(last, values, (cols - col) * sizeof(Word)));
       }
       float columns[kStepCols];
+#pragma GCC unroll 16
       for (int lane = 0; lane < kLanes; ++lane) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int at = 0; at < kLaneCols; ++at)
-          columns[at * kLanes + lane] = values[lane * kLaneCols + at];
+          columns[at * kLanes + lane] = core::bit_cast<float>(values[col_of(lane) + at]);
       }
       write_digits(columns, x);
       if (inputs.keep_fp32) write_digits(columns, x + inputs.count * kStepCols);
@@ -150,7 +182,7 @@ class NibbleStream {
   /// `columns` is [column of a lane][lane], and is left with what the digits lack.
   static OCTOMOE_INLINE void write_digits(float* columns, float* x) {
     Words largest = Words{} + (15 << 23);  // The unit stays a normal number.
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int at = 0; at < kLaneCols; ++at) {
       const Words size = F::bits(F::magnitude(F::load(columns + at * kLanes)));
       largest = size > largest ? size : largest;
@@ -158,9 +190,9 @@ class NibbleStream {
     // Once rounded, the largest is at most 127 * 256 units, so no carry overflows the high byte.
     const Words unit = (largest - (14 << 23) + 0x20000) & 0x7F800000;
     const Vector inverse = F::of_bits((254 << 23) - unit);
-    Words digits[4] = {};
+    Words digits[kUnit] = {};
     Words sum = {};
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int at = 0; at < kLaneCols; ++at) {
       // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
       const Vector value = F::load(columns + at * kLanes);
@@ -169,8 +201,9 @@ class NibbleStream {
                Isa::multiply_add(0x1.8p23F - raised, F::of_bits(unit), value));
       const Words whole = F::bits(raised) & 0xFFFF;
       sum += (whole ^ 0x8000) - 0x8000;
-      digits[kHighEven + at % 2] |= ((whole + 128) >> 8 & 255) << at / 2 * 8;
-      digits[kLowEven + at % 2] |= (whole & 255) << at / 2 * 8;
+      const int place = at / 8 * 2 + at % 2;
+      digits[kHigh + place] |= ((whole + 128) >> 8 & 255) << at % 8 / 2 * 8;
+      digits[kLow + place] |= (whole & 255) << at % 8 / 2 * 8;
     }
     std::memcpy(x, digits, sizeof(digits));
     const Vector scale = largest < 0x7F800000 ? F::of_bits(unit) : F::all(NAN);
@@ -190,7 +223,12 @@ class NibbleStream {
       const std::uint8_t* bytes = &matrix.zero_byte(strip.expert, strip.first_row + row, 0);
       const unsigned shift = matrix.zero_shift(strip.first_row + row);
       float* zeros = operands.zeros + row * blocks;
-      for (int block = 0; block < blocks; ++block) {
+      int block = 0;
+      for (; stride == 1 && block + kLanes <= blocks; block += kLanes) {
+        const Words codes = Isa::widen(bytes + block) >> shift & static_cast<int>(mask);
+        F::store(zeros + block, __builtin_convertvector(codes, Vector));
+      }
+      for (; block < blocks; ++block) {
         zeros[block] = static_cast<float>(bytes[block * stride] >> shift & mask);
       }
     }
@@ -201,7 +239,7 @@ class NibbleStream {
     if constexpr (kInputs > 1) {
       if (count < kInputs) return stream<kKind, kInputs - 1>(strip, next, operands, count);
     }
-    constexpr int kRows = 4 * kInputs <= kLanes ? 2 : 1;
+    constexpr int kRows = kInputs <= 4 ? 2 : 1;
     const RowsAhead<kRows> ahead(strip, next, strip.matrix->cols / 2);
     for (int row = 0; row < strip.rows; row += kRows) {
       stream_rows<kKind, kRows, kInputs>(strip, row, ahead, operands);
@@ -230,18 +268,23 @@ class NibbleStream {
       const Words places = F::bits(F::load(blocks));
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
-        Words packed = {};
-        std::memcpy(&packed, codes[r] + byte, bytes);
-        const Bytes even = low_nibbles<kKind>(packed);
-        const Bytes odd = low_nibbles<kKind>(packed >> 4);
+        Words line[kVectors];
+#pragma GCC unroll 2
+        for (int v = 0; v < kVectors; ++v)
+          line[v] = load_codes(codes[r] + byte, v * kLanes * 4, bytes);
+        regroup(line);
+        Bytes weights[2 * kVectors];
+#pragma GCC unroll 4
+        for (int at = 0; at < 2 * kVectors; ++at)
+          weights[at] = low_nibbles<kKind>(line[at / 2] >> at % 2 * 4);
         const Vector scale = Isa::permute(F::load(scales[r] + start), places);
         const Vector zeros = Isa::permute(F::load(scales[r] + start + to_zeros), places);
         const float* x = operands.x + 2 * byte * kInputs;
         if (kLanes == 8) asm volatile("" : "+r"(x));  // Inputs kept for the next row would spill.
 #pragma GCC unroll 8
         for (int i = 0; i < kInputs; ++i) {
-          totals[i][r] = Isa::multiply_add(dot<kKind>(even, odd, zeros, x + i * kStepCols), scale,
-                                           totals[i][r]);
+          totals[i][r] =
+              Isa::multiply_add(dot<kKind>(weights, zeros, x + i * kStepCols), scale, totals[i][r]);
         }
       }
     };
@@ -249,12 +292,12 @@ class NibbleStream {
     std::size_t byte = 0;
     for (; byte + kLineBytes <= row_bytes; byte += kLineBytes) {
       ahead.fetch(lead, static_cast<int>(byte));
-#pragma GCC unroll 2
-      for (std::size_t at = 0; at < kLineBytes; at += sizeof(Bytes)) step(byte + at, sizeof(Bytes));
+      step(byte, kLineBytes);
     }
-    if (byte < row_bytes) ahead.fetch(lead, static_cast<int>(byte));
-    for (; byte + sizeof(Bytes) <= row_bytes; byte += sizeof(Bytes)) step(byte, sizeof(Bytes));
-    if (byte < row_bytes) step(byte, static_cast<int>(row_bytes - byte));
+    if (byte < row_bytes) {
+      ahead.fetch(lead, static_cast<int>(byte));
+      step(byte, static_cast<int>(row_bytes - byte));
+    }
 
 #pragma GCC unroll 8
     for (int i = 0; i < kInputs; ++i) {
@@ -262,6 +305,15 @@ class NibbleStream {
                           (kKind == Kind::e2m1 ? 0.5F : 1);
       std::memcpy(operands.sums + i * kSumStride + first, &four, kRows * sizeof(float));
     }
+  }
+
+  /// A vector from `first`, with zeros from `end` on.
+  static OCTOMOE_INLINE Words load_codes(const std::uint8_t* codes, int first, int end) {
+    if (first + kLanes * 4 <= end) return F::bits(F::load(codes + first));
+    if (first >= end) return Words{};
+    Words part = {};
+    std::memcpy(&part, codes + first, end - first);
+    return part;
   }
 
   /// The same 16 bytes throughout a vector.
@@ -285,11 +337,17 @@ class NibbleStream {
 
   /// Each lane's sum with one input, before its scale.
   template <Kind kKind>
-  static OCTOMOE_INLINE Vector dot(Bytes even, Bytes odd, Vector zeros, const float* x) {
-    const auto part = [&](Input place) { return F::load(x + place * kLanes); };
-    const auto digits = [&](Input place) { return core::bit_cast<Bytes>(part(place)); };
-    const Words sum = Isa::dot_bytes(even, digits(kHighEven), odd, digits(kHighOdd), 256) +
-                      Isa::dot_bytes(even, digits(kLowEven), odd, digits(kLowOdd), 1);
+  static OCTOMOE_INLINE Vector dot(const Bytes (&weights)[2 * kVectors], Vector zeros,
+                                   const float* x) {
+    const auto part = [&](int place) { return F::load(x + place * kLanes); };
+    const auto with = [&](Input digits) __attribute__((always_inline)) {
+      Halves sums = {};  // At most eight products of 24 and 128.
+#pragma GCC unroll 4
+      for (int at = 0; at < 2 * kVectors; ++at)
+        sums += Isa::dot_pairs(weights[at], core::bit_cast<Bytes>(part(digits + at)));
+      return sums;
+    };
+    const Words sum = Isa::add_pairs(with(kHigh), 256) + Isa::add_pairs(with(kLow), 1);
     const Vector correction = kKind == Kind::with_zeros ? zeros * part(kLessSum)
                               : kKind == Kind::centred  ? part(kLessCentre)
                                                         : part(kLessE2m1);

@@ -2,7 +2,7 @@
 // they stream past, and each sum is a dot product along a row.
 //
 // Beside what floats.h names, the Isa has
-//   kStreamInputs                   up to this many inputs stream
+//   kMostStreamed, kStreamInputs    up to this many inputs stream, and this many in one pass
 //   kStreamRows[inputs - 1]         the rows that they take at once: 1, 2 or 4
 #pragma once
 
@@ -12,6 +12,7 @@
 #include "cpu/engine.h"
 #include "cpu/vector/ahead.h"
 #include "cpu/vector/decoders.h"
+#include "cpu/vector/passes.h"
 
 namespace octomoe::cpu {
 
@@ -20,11 +21,14 @@ class Stream {
  public:
   static void multiply(const Tile& tile, const Word* const* inputs, int count, Upcoming& upcoming,
                        float* sums) {
-    for_each_strip(tile, upcoming, [&](const Strip& strip, const Strip& next) {
-      core::visit_format(strip.matrix->format, [&]<class F>(F) {
-        stream<F, Isa::kStreamInputs>(strip, next, inputs, count, sums);
+    in_passes(tile, count, Isa::kStreamInputs, upcoming, [&](int first, int some, Upcoming& after) {
+      float* own = sums + first * kSumStride;
+      for_each_strip(tile, after, [&](const Strip& strip, const Strip& next) {
+        core::visit_format(strip.matrix->format, [&]<class F>(F) {
+          stream<F, Isa::kStreamInputs>(strip, next, inputs + first, some, own);
+        });
+        own += kStripRows;
       });
-      sums += kStripRows;
     });
   }
 
