@@ -151,12 +151,12 @@ class NibbleStream {
 
   /// The places of the vectors that one input has in a step. A value is unit * (256 * high + low).
   enum Input : std::uint8_t {
-    kHigh,  ///< Signed bytes: for each vector of codes, its even columns' and then its odd ones'.
+    kHigh = 0,  ///< Signed bytes: for each vector of codes, the even columns' and then the odd.
     kLow = 2 * kVectors,
     kUnit = 4 * kVectors,
-    kLessSum,  ///< What a zero point of 1 adds to the lane's product.
-    kLessCentre,
-    kLessE2m1,
+    kLessSum = kUnit + 1,  ///< What a zero point of 1 adds to the lane's product.
+    kLessCentre = kUnit + 2,
+    kLessE2m1 = kUnit + 3,
   };
 
   static void arrange(const Word* input, int cols, float* x, const Inputs& inputs) {

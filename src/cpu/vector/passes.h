@@ -8,15 +8,15 @@ namespace octomoe::cpu {
 
 /// Calls stream(first input, count, upcoming) for equal shares of at most `most` inputs.
 template <class Stream>
-OCTOMOE_INLINE void in_passes(const Tile& tile, int inputs, int most, Upcoming& upcoming,
+OCTOMOE_INLINE void in_passes(const Tile& tile, int total, int most, Upcoming& upcoming,
                               Stream stream) {
   struct Again final : Upcoming {
     Tile own;
     Tile tile() override { return own; }
   } again;
   again.own = tile;
-  for (int first = 0, left = core::ceil_div(inputs, most); left > 0; --left) {
-    const int count = (inputs - first) / left;
+  for (int first = 0, left = core::ceil_div(total, most); left > 0; --left) {
+    const int count = (total - first) / left;
     stream(first, count, left > 1 ? again : upcoming);
     first += count;
   }
