@@ -49,8 +49,9 @@ class Floor:
         sizes = [-(-size // 256) * 256 for size in sizes]
         pool_bytes = max(_POOL_BYTES, 2 * max(sizes))
         if self._pool.numel() < pool_bytes:
-            words = torch.empty(pool_bytes // 8, dtype=torch.int64, device=self._device)
-            self._pool = words.random_().view(torch.uint8)
+            # No two words are alike. Random ones would take a CPU seconds to draw.
+            words = torch.arange(pool_bytes // 8, device=self._device)
+            self._pool = words.mul_(0x61C8864680B583EB).view(torch.uint8)
 
         calls, start = [], 0
         for size in sizes:
