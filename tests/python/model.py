@@ -37,7 +37,7 @@ def weight_values(weight, expert, interleaved=False, *, scale_type=torch.float64
         if not weight.block:
             return by_row(grid)
         rows = grid[(row + weight.offset[0]) // weight.block[0]]
-        return rows[:, (col + weight.offset[1]) // weight.block[1]]
+        return rows.gather(1, ((col + weight.offset[1]) // weight.block[1]).expand(len(rows), -1))
 
     if weight.global_scale is not None:
         return codes * spread(scale) * by_row(weight.global_scale[expert])
