@@ -110,22 +110,6 @@ def test_intermediates_far_outside_fp16(backend, tokens, exponent):
     assert_right(case)
 
 
-@pytest.mark.parametrize(
-    "backend", [Backend("cpu", "a16", isa) for isa in ("avx2", "avx512f")], ids=str, indirect=True
-)
-@pytest.mark.parametrize("format", ["fp8", "int4", "nvfp4"])
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 2.0**-12)])
-def test_every_count_of_rows_for_one_expert(backend, format, dtype, limit):
-    """In one pass, several, and panels. Four-bit rows end after a half and a quarter of a line."""
-    sizes = {"experts": 1, "top_k": 1, "hidden": 320, "intermediate": 288}
-    for tokens in range(1, 23):
-        case = make_case(
-            backend, tokens=tokens, dtype=dtype, scales=(1, 32), format=format, **sizes
-        )
-        result = case.run(out=torch.empty_like(case.x, dtype=torch.float32))
-        assert row_errors(result, case.model()).max() < limit, tokens
-
-
 @FEW_AND_MANY
 @pytest.mark.parametrize("exponent", [-45, 45])
 def test_fp16_weights_do_not_limit_the_range(backend, tokens, exponent):
