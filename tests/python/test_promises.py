@@ -56,9 +56,12 @@ def test_accuracy_of_each_format(backend, format, tokens):
         assert row_errors(result, expected).max() < limit
 
 
-@pytest.mark.parametrize(
+WITH_INTEGER_STREAMS = pytest.mark.parametrize(
     "backend", [Backend("cpu", "a16", isa) for isa in ("avx2", "avx512f")], ids=str, indirect=True
 )
+
+
+@WITH_INTEGER_STREAMS
 @pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("largest", [1.0, 1.98, 1.99, 2.0**-40, 3000.0], ids=str)
 def test_16_bit_integer_inputs_keep_more_than_bf16(backend, format, largest):
@@ -70,9 +73,7 @@ def test_16_bit_integer_inputs_keep_more_than_bf16(backend, format, largest):
     assert row_errors(result, case.model()).max() < 2.0**-12
 
 
-@pytest.mark.parametrize(
-    "backend", [Backend("cpu", "a16", isa) for isa in ("avx2", "avx512f")], ids=str, indirect=True
-)
+@WITH_INTEGER_STREAMS
 @pytest.mark.parametrize("sign", [1, -1])
 def test_no_integer_input_overflows_at_the_top_of_a_binade(backend, sign):
     """Every quarter of a unit from 1.96 to 2 is the largest of its neighbours once."""
@@ -84,9 +85,7 @@ def test_no_integer_input_overflows_at_the_top_of_a_binade(backend, sign):
         assert row_errors(case.run(), case.model()).max() < 1e-5
 
 
-@pytest.mark.parametrize(
-    "backend", [Backend("cpu", "a16", isa) for isa in ("avx2", "avx512f")], ids=str, indirect=True
-)
+@WITH_INTEGER_STREAMS
 @pytest.mark.parametrize("format", ["fp8", "int4", "nvfp4"])
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 2.0**-12)])
 def test_every_count_of_rows_for_one_expert(backend, format, dtype, limit):

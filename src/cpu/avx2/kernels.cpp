@@ -30,7 +30,7 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(extended, 7), _mm_set1_epi16(~0x4000)));
   }
 
-  /// The same, sixteen at a time. Only a NaN's seven low bits carry, into FP16's top exponent bit.
+  /// Also through FP16. Only a NaN's seven low bits carry into that format's top exponent bit.
   static OCTOMOE_INLINE int read_fp8(const std::uint8_t* codes, int count, float* values) {
     int at = 0;
 #pragma GCC unroll 2

@@ -6,6 +6,7 @@
 //   nibbles(bytes)             kLanes nibbles, low first, each in the low bits of a word
 //   from_fp16(bytes)           kLanes FP16 values; to_fp16(vector, pointer) is the reverse
 //   from_fp8(bytes)            kLanes FP8 values, divided by kFp8Factor
+//   read_fp8(bytes, n, out)    optional: some of n FP8 values, undivided and with NaN; how many
 //   multiply_add(a, b, c)      a * b + c
 //   sum_each(a, b, c, d)       the four sums of their lanes
 // Each file of kernels has an Isa type of its own, and all else here is always inlined, so that the
