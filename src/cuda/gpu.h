@@ -8,6 +8,9 @@ namespace octomoe::cuda {
 /// The instructions that kernels may use. Every GPU but Hopper runs sm_80's.
 enum class Arch : std::uint8_t { sm80, sm90 };
 
+/// The least shared memory that a block can have on any GPU that runs sm_80's kernels.
+inline constexpr int kSm80SharedBytes = 99 << 10;
+
 struct Gpu {
   Arch arch;
   int sms;

@@ -43,9 +43,8 @@ Workhorse workhorse(const core::Layer& layer, const Gpu& gpu, std::int64_t slots
   return {asked, sm90::obstacle(layer, asked)};
 }
 
-bool may_decode(const core::Layer& layer, const Gpu& gpu) {
-  return layer.precision != Precision::a8 && !layer.batch_invariant && gpu.arch == Arch::sm90 &&
-         stream::takes(layer);
+bool may_decode(const core::Layer& layer) {
+  return layer.precision != Precision::a8 && !layer.batch_invariant && stream::takes(layer);
 }
 
 /// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline. They
@@ -94,8 +93,7 @@ const char* wgmma_reason(const core::Layer& layer, Precision precision) {
 core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k,
                   const Tuning& tuning) {
   const Workhorse other = workhorse(layer, gpu, std::int64_t{tokens} * top_k);
-  if (tuning.decode.value_or(decode_is_as_fast(layer, other, tokens, top_k)) &&
-      may_decode(layer, gpu)) {
+  if (tuning.decode.value_or(decode_is_as_fast(layer, other, tokens, top_k)) && may_decode(layer)) {
     return {.kernel = "decode_mma",
             .reason =
                 tuning.decode ? kTuned : "few rows for each expert, so weight traffic is the limit",

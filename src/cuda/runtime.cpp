@@ -55,12 +55,13 @@ const Contexts& contexts() {
 
 /// Always the most, so that no thread lowers it under another's launch, and once in a context is
 /// enough.
-void allow_all_shared_memory(const void* kernel, const Gpu& gpu) {
+void allow_all_shared_memory(const void* kernel, int device) {
   thread_local std::set<std::pair<const void*, unsigned long long>> done;
   unsigned long long context = 0;
   contexts().get_id(nullptr, &context);
   if (done.contains({kernel, context})) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes),
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
         "reserving shared memory");
   done.emplace(kernel, context);
 }
@@ -91,7 +92,7 @@ Gpu describe(Device device) {
   if (!cap.empty() && cap != "sm80" && cap != "sm90") {
     throw ValueError(core::join("OCTOMOE_GPU_ISA is \"", cap, "\", but must be sm80 or sm90."));
   }
-  if (cap == "sm80") gpu.arch = Arch::sm80;
+  if (cap == "sm80") gpu.arch = Arch::sm80, gpu.shared_bytes = kSm80SharedBytes;
   return gpu;
 }
 
@@ -129,7 +130,10 @@ void Queue::hold_until(const std::uint32_t& flag) const {
 }
 
 void Queue::launch(const void* kernel, Shape shape, const void* params, bool pdl) const {
-  if (shape.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, gpu_);
+  // Under OCTOMOE_GPU_ISA=sm80, this fails as it would on the cards that Hopper stands in for.
+  if (std::cmp_greater(shape.shared_bytes, gpu_.shared_bytes))
+    check(cudaErrorLaunchOutOfResources, "reserving shared memory");
+  if (shape.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, device_);
   std::array<cudaLaunchAttribute, 3> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   // An early successor would take the multiprocessors that max_sms keeps free.

@@ -50,8 +50,8 @@ set(octomoe_portable_kernels
   src/cuda/ops/send.cu
   src/cuda/ops/sort.cu
   src/cuda/ops/convert.cu)
-set_source_files_properties(${octomoe_portable_kernels} PROPERTIES COMPILE_OPTIONS
-  "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
+set(octomoe_sm80_code -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+set_source_files_properties(${octomoe_portable_kernels} PROPERTIES COMPILE_OPTIONS "${octomoe_sm80_code}")
 
 target_sources(octomoe PRIVATE
   $<TARGET_OBJECTS:octomoe_cuda_planner>
@@ -69,14 +69,26 @@ foreach(name int4 int4_a8 int4_zeros mxfp4 mxfp4_a8 nvfp4 fp8 int8 uint8 bf16 fp
 endforeach()
 target_include_directories(octomoe PRIVATE "${PROJECT_BINARY_DIR}/generated")
 target_include_directories(octomoe SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-set_target_properties(octomoe PROPERTIES
-  CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 target_compile_options(octomoe PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:SHELL:\
   -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -lineinfo>")
 
-if(OCTOMOE_WERROR)
-  target_compile_options(octomoe PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:SHELL:\
-    -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
-  set_target_properties(octomoe PROPERTIES
-    CUDA_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/cmake/strict-nvcc")
-endif()
+# These have no code for Hopper, which under OCTOMOE_GPU_ISA=sm80 runs their PTX as an RTX 50 does.
+# The driver compiles a file of it when one of its kernels first runs.
+add_library(octomoe_sm80 OBJECT)
+foreach(name int4 uint8 fp8 int8 mxfp4 nvfp4 bf16 fp16)
+  target_sources(octomoe_sm80 PRIVATE src/cuda/instances/sm80/${name}.cu)
+endforeach()
+target_include_directories(octomoe_sm80 PRIVATE include src)
+target_compile_options(octomoe_sm80 PRIVATE ${octomoe_sm80_code} --expt-relaxed-constexpr)
+target_sources(octomoe PRIVATE $<TARGET_OBJECTS:octomoe_sm80>)
+
+foreach(target octomoe octomoe_sm80)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON
+    CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
+  if(OCTOMOE_WERROR)
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:SHELL:\
+      -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+    set_target_properties(${target} PROPERTIES
+      CUDA_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/cmake/strict-nvcc")
+  endif()
+endforeach()

@@ -17,6 +17,7 @@ namespace {
 
 constexpr Gpu kH100{Arch::sm90, 132, 227 << 10, 50 << 20};
 constexpr Gpu kA100{Arch::sm80, 108, 163 << 10, 40 << 20};
+constexpr Gpu kRtx4090{Arch::sm80, 128, kSm80SharedBytes, 72 << 20};
 constexpr int kExperts = 128;
 constexpr int kTopK = 8;
 
@@ -80,7 +81,10 @@ TEST(GpuPlan, EveryFormatHasAFastKernelForFewTokensAndForMany) {
     const core::Layer layer = layer_of(storage, Precision::a16);
     EXPECT_EQ(planned(layer, 1), "decode_mma a16");
     EXPECT_EQ(planned(layer, 4096), "sm90_wgmma a16");
-    EXPECT_EQ(planned(layer, 4096, kA100), "general_mma a16");
+    for (const Gpu& gpu : {kA100, kRtx4090}) {
+      EXPECT_EQ(planned(layer, 1, gpu), "decode_mma a16");
+      EXPECT_EQ(planned(layer, 4096, gpu), "general_mma a16");
+    }
   }
 }
 

@@ -14,6 +14,14 @@ from octomoe.bench.shapes import SHAPES
 from variants import VARIANTS
 
 ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
+#: The kernel for aligned weights and more rows than the decode kernels take.
+WORKHORSES = {"sm90": "sm90_wgmma", "sm80": "general_mma"}
+
+
+@pytest.fixture(params=WORKHORSES)
+def isa(request, monkeypatch):
+    monkeypatch.setenv("OCTOMOE_GPU_ISA", request.param)
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -51,7 +59,7 @@ def test_explain_names_the_kernel(cuda, precision, tokens, description, expected
 
 
 @ONE_FOR_EACH_PIPELINE
-def test_a_graph_replays_with_new_values(cuda, tokens):
+def test_a_graph_replays_with_new_values(cuda, isa, tokens):
     case, other = (make_case(Backend(cuda, "auto"), tokens=tokens) for _ in range(2))
     router, logits = om.Router(2), torch.randn(tokens, 4, device=cuda)
     live = torch.tensor(tokens, dtype=torch.int32, device=cuda)
@@ -76,7 +84,7 @@ def test_a_graph_replays_with_new_values(cuda, tokens):
 
 
 @ONE_FOR_EACH_PIPELINE
-def test_chained_calls_see_each_others_results(cuda, tokens):
+def test_chained_calls_see_each_others_results(cuda, isa, tokens):
     """A kernel may start before the one ahead of it ends, and all share one workspace and one x."""
     case = make_case(
         Backend(cuda, "auto"), tokens=tokens, hidden=2048, activation=om.Activation("silu", limit=1)
@@ -103,7 +111,7 @@ def test_chained_calls_see_each_others_results(cuda, tokens):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_decode_with_many_rows(cuda, name):
+def test_decode_with_many_rows(cuda, isa, name):
     """Only a tuning file asks for this, but skewed routing also gives an expert many groups."""
     case = VARIANTS[name](Backend(cuda, "a16"), tokens=270)
     case.experts = case.experts._with_tuning(Entry(1, case.ids.shape[1], decode=True))
@@ -135,9 +143,8 @@ FAST_PATHS = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("layout", ["up_gate", "interleaved", "ungated"])
-@FAST_PATHS
-@pytest.mark.parametrize(
+EVERY_LAYOUT = pytest.mark.parametrize("layout", ["up_gate", "interleaved", "ungated"])
+EVERY_TILE = pytest.mark.parametrize(
     "counts",
     [
         (1, 0, 2),
@@ -149,17 +156,50 @@ FAST_PATHS = pytest.mark.parametrize(
     ],
     ids=lambda counts: f"{sum(counts)}_rows_of_{len(counts)}_experts",
 )
-def test_every_tile_of_every_format(cuda, name, precision, layout, counts):
+
+
+def case_with_rows(backend, name, layout, counts):
     ids = torch.repeat_interleave(torch.tensor(counts))
     sizes = {"tokens": len(ids), "experts": len(counts), "hidden": 608, "intermediate": 352}
-    case = make_case(
-        Backend(cuda, precision), top_k=1, layout=layout, bias=True, **sizes, **FAST_FORMATS[name]
-    )
-    case.ids = ids[torch.randperm(len(ids)), None].to(cuda)
-    expected = "decode_mma" if len(ids) <= 10 and precision == "a16" else "sm90_wgmma"
+    case = make_case(backend, top_k=1, layout=layout, bias=True, **sizes, **FAST_FORMATS[name])
+    case.ids = ids[torch.randperm(len(ids)), None].to(backend.device)
+    return case
+
+
+@EVERY_LAYOUT
+@FAST_PATHS
+@EVERY_TILE
+def test_every_tile_of_every_format(cuda, name, precision, layout, counts):
+    case = case_with_rows(Backend(cuda, precision), name, layout, counts)
+    expected = "decode_mma" if sum(counts) <= 10 and precision == "a16" else "sm90_wgmma"
     if name == "nvfp4" and len(counts) % 2:
         expected = "general_mma"  # The others need a lane's two scales to be neighbours.
-    assert case.experts.explain(len(ids), 1).kernel == expected
+    assert case.experts.explain(sum(counts), 1).kernel == expected
+    assert_right(case)
+
+
+@EVERY_LAYOUT
+@pytest.mark.parametrize("name", FAST_FORMATS)
+@EVERY_TILE
+def test_every_tile_on_sm80(cuda, monkeypatch, name, layout, counts):
+    monkeypatch.setenv("OCTOMOE_GPU_ISA", "sm80")
+    case = case_with_rows(Backend(cuda, "a16"), name, layout, counts)
+    expected = "decode_mma" if sum(counts) <= 10 else "general_mma"
+    if name == "nvfp4" and len(counts) % 2:
+        expected = "general_mma"
+    assert case.experts.explain(sum(counts), 1).kernel == expected
+    assert_right(case)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 16, 64, 512])
+@pytest.mark.parametrize("name", FAST_FORMATS)
+def test_decode_fits_99_kb_on_sm80(cuda, monkeypatch, name, tokens):
+    """The more slots, the fewer warps have room for a ring. A launch that took more would fail."""
+    monkeypatch.setenv("OCTOMOE_GPU_ISA", "sm80")
+    sizes = {"experts": 16, "top_k": 4, "hidden": 2304, "intermediate": 1024}
+    case = make_case(Backend(cuda, "a16"), tokens=tokens, **sizes, **FAST_FORMATS[name])
+    case.experts = case.experts._with_tuning(Entry(1, 4, decode=True))
+    assert case.experts.explain(tokens, 4).kernel == "decode_mma"
     assert_right(case)
 
 
@@ -201,7 +241,7 @@ def test_few_rows_of_four_bit_weights(cuda, name, tokens, pair_blocks):
     ids=str,
 )
 def test_four_bit_scales_may_start_anywhere(
-    cuda, format, scales, dtype, layout, lead, padding, decode
+    cuda, isa, format, scales, dtype, layout, lead, padding, decode
 ):
     """They are copied in whole words, whose other bytes are NaN here."""
     ids = torch.repeat_interleave(torch.tensor([17, 1, 8, 9, 16, 100]))
@@ -226,7 +266,7 @@ def test_four_bit_scales_may_start_anywhere(
     case.change_experts(gate_up=moved(case.experts.gate_up), down=moved(case.experts.down))
     case.ids = ids[:, None].to(cuda)
     case.experts = case.experts._with_tuning(Entry(1, 1, decode=decode))
-    assert case.experts.explain(len(ids), 1).kernel == ("decode_mma" if decode else "sm90_wgmma")
+    assert case.experts.explain(len(ids), 1).kernel == ("decode_mma" if decode else WORKHORSES[isa])
     assert_right(case)
 
 
@@ -321,7 +361,7 @@ def test_down_mixed_with_gate_up(cuda, pair_blocks):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_benchmark_layer(cuda, name):
+def test_benchmark_layer(cuda, isa, name):
     shape, device = SHAPES[name], torch.device(cuda)
     experts = data.random_experts(shape, device)
     assert experts.workspace_bytes(2**27, shape.top_k) < 3 << 30

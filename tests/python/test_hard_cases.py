@@ -95,9 +95,10 @@ def test_03_shards_that_split_a_scale_block(backend, size, tokens):
 
 def assert_on_a_fast_kernel(backend, case):
     kernel = case.experts.explain(*case.ids.shape).kernel
-    if backend.device == "cuda" and backend.isa != "sm80":
+    if backend.device == "cuda" and not (backend.isa == "sm80" and case.a8):
         decodes = len(case.x) == 2 and not case.a8
-        assert kernel == ("decode_mma" if decodes else "sm90_wgmma")
+        larger = "general_mma" if backend.isa == "sm80" else "sm90_wgmma"
+        assert kernel == ("decode_mma" if decodes else larger)
 
 
 @pytest.mark.parametrize("tokens", [2, 100])

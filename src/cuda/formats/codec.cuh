@@ -1,4 +1,4 @@
-// How the Hopper kernels expand a format's codes, exactly and in registers.
+// How the fast kernels expand a format's codes, exactly and in registers.
 //
 // A dot product ignores the order of its terms. So a lane takes 16 consecutive bytes of a row and
 // pairs their codes as is cheapest, the activations are put in that order, and no weight is

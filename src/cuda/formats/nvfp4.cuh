@@ -17,8 +17,16 @@ struct Codec<core::Nvfp4> {
   template <int kRows>
   struct Scales {
     __device__ __forceinline__ static std::uint32_t widen(std::uint32_t bits, DType) {
+#if __CUDA_ARCH__ >= 900
       const float2 both = __half22float2(__nv_cvt_fp8x2_to_halfraw2(bits, __NV_E4M3));
       return mul_bf16x2(pack_bf16(both.x, both.y), power_bf16x2(118));
+#else
+      // As in fp8.cuh. Only a NaN code carries into the bit above it, which then fills the
+      // exponent.
+      const std::uint32_t small = prmt(bits, 0, 0x9180) << 4 & 0x87F087F0U;
+      const std::uint32_t both = small + ((small + 0x00100010) & 0x08000800) * 15;
+      return mul_bf16x2(mul_bf16x2(both, power_bf16x2(120)), power_bf16x2(118));
+#endif
     }
     template <int kCount, class Rescale>
     __device__ __forceinline__ void convert(std::uint32_t (&)[kCount], Rescale) const {}
@@ -36,6 +44,9 @@ struct Codec<core::Nvfp4> {
       const __nv_bfloat162 scale = index < 8 ? __low2bfloat162(scales_) : __high2bfloat162(scales_);
       return mul_bf16x2(e2m1_pair(words, index), core::bit_cast<std::uint32_t>(scale));
     }
+
+    /// Makes the first pairs those of the lane's second 16 columns.
+    __device__ __forceinline__ void skip_half() { scales_ = __high2bfloat162(scales_); }
 
    private:
     __nv_bfloat162 scales_;

@@ -3,7 +3,7 @@
 #include "cuda/sm90/tiles/scaled.cuh"
 #include "cuda/stream/launch.cuh"
 
-template struct octomoe::cuda::stream::Kernels<octomoe::core::Fp16>;
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Fp16, octomoe::cuda::Arch::sm90>;
 
 namespace octomoe::cuda::sm90 {
 

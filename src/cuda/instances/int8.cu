@@ -4,7 +4,7 @@
 #include "cuda/sm90/tiles/scaled.cuh"
 #include "cuda/stream/launch.cuh"
 
-template struct octomoe::cuda::stream::Kernels<octomoe::core::Int8>;
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Int8, octomoe::cuda::Arch::sm90>;
 
 namespace octomoe::cuda::sm90 {
 

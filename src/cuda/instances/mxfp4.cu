@@ -4,7 +4,7 @@
 #include "cuda/sm90/tiles/four_bit_fp8.cuh"
 #include "cuda/stream/launch.cuh"
 
-template struct octomoe::cuda::stream::Kernels<octomoe::core::Mxfp4>;
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Mxfp4, octomoe::cuda::Arch::sm90>;
 
 namespace octomoe::cuda::sm90 {
 

@@ -3,7 +3,7 @@
 #include "cuda/sm90/tiles/eight_bit_bf16.cuh"
 #include "cuda/stream/launch.cuh"
 
-template struct octomoe::cuda::stream::Kernels<octomoe::core::Uint8>;
+template struct octomoe::cuda::stream::Kernels<octomoe::core::Uint8, octomoe::cuda::Arch::sm90>;
 
 namespace octomoe::cuda::sm90 {
 

@@ -6,7 +6,12 @@
 namespace octomoe::cuda {
 
 __device__ __forceinline__ std::uint32_t mul_bf16x2(std::uint32_t a, std::uint32_t b) {
+#if __CUDA_ARCH__ >= 900
   asm("mul.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b));
+#else
+  // Adding -0 changes no product.
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(0x80008000U));
+#endif
   return a;
 }
 

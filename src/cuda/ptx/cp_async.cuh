@@ -32,6 +32,27 @@ __device__ __forceinline__ void cp_async_16(std::uint32_t target, const void* so
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+/// Without a branch.
+__device__ __forceinline__ void cp_async_16_if(bool wanted, std::uint32_t target,
+                                               const void* source) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %2, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(target),
+      "l"(source), "r"(int{wanted})
+      : "memory");
+}
+
+/// cp_async_16_zfill that also brings the `kBytes` round the source into L2.
+template <int kBytes>
+__device__ __forceinline__ void cp_async_16_prefetch(std::uint32_t target, const void* source,
+                                                     bool wanted) {
+  asm volatile(
+      "{\n.reg .pred skip;\nsetp.eq.s32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, skip;\n}" ::"r"(target),
+      "l"(source), "r"(int{wanted}), "n"(kBytes)
+      : "memory");
+}
+
 __device__ __forceinline__ void cp_async_4(std::uint32_t target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }

@@ -52,7 +52,11 @@ struct Mbarrier {
   __device__ __forceinline__ void wait(unsigned parity) {
     asm volatile(
         "{\n.reg .pred done;\nagain:\n"
+#if __CUDA_ARCH__ >= 900
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#endif
         "@!done bra again;\n}" ::"r"(shared_address(this)),
         "r"(parity)
         : "memory");

@@ -1,6 +1,6 @@
 // The second decode kernel. A block owns tiles of 16 outputs, and a job is one tile of one group.
 // So all of a token's terms meet in shared memory, where they are added in the order of its ids.
-// It fetches its first weights while gate_up still runs.
+// On Hopper it fetches its first weights while gate_up still runs.
 #pragma once
 
 #include "cuda/ptx/pdl.cuh"
@@ -61,7 +61,7 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
   const unsigned count = (batch.combine ? batch.tokens : batch.slots()) * kTileOutputs
                          << tile_shift;
 #pragma unroll 1
-  for (unsigned index = threadIdx.x; index < count; index += kMathThreads<Weights>) {
+  for (unsigned index = threadIdx.x; index < count; index += math_threads<Weights>()) {
     const int tile = index / kTileOutputs & ((1 << tile_shift) - 1);
     const int out_row = index / kTileOutputs >> tile_shift;
     const int output = DownJobs::first_output(params, first_tile + tile) + index % kTileOutputs;
@@ -92,18 +92,18 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
 /// The wait is bounded all the same, in case the caller lets something else write the workspace.
 template <class Weights>
 __device__ __forceinline__ void await_cue(const Params& params) {
-  if (threadIdx.x == kMathThreads<Weights>) {
+  if (threadIdx.x == math_threads<Weights>()) {
 #pragma unroll 1
     for (int polls = 1 << 14; polls > 0 && params.cues[blockIdx.x] != Cue::go; --polls) {
       __nanosleep(100);
     }
   }
-  asm volatile("bar.sync 2, %0;" ::"n"(kMathThreads<Weights>) : "memory");
+  asm volatile("bar.sync 2, %0;" ::"r"(math_threads<Weights>()) : "memory");
 }
 
 template <class Weights>
 __device__ __forceinline__ void sync_math_warps() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kMathThreads<Weights>) : "memory");
+  asm volatile("bar.sync 1, %0;" ::"r"(math_threads<Weights>()) : "memory");
 }
 
 __device__ __forceinline__ void prefetch_biases(const Params& params, const Shared& shared) {
@@ -169,20 +169,23 @@ __global__ void __maxnreg__(kDownRegisters<Weights>)
   groups.find(layer.subset, batch, stream.group_width);
   const int live_tokens = batch.live();
   const DownJobs jobs(params, *groups.count, Team::of<Weights>(stream));
+  constexpr bool kEarly = !kIsSm80<Weights>;
 
   if constexpr (Weights::kLoadsItself) {
     const Fetcher<Weights, DownJobs> fetcher(stream, groups, down, down, jobs);
-    OwnRing<Weights, DownJobs>::fetch_early(stream, shared.rings, fetcher);
+    if (kEarly) OwnRing<Weights, DownJobs>::fetch_early(stream, shared.rings, fetcher);
     prefetch_biases(params, shared);
     pdl_wait_and_trigger();
-    OwnRing<Weights, DownJobs> ring(stream, shared.rings, fetcher, true);
+    OwnRing<Weights, DownJobs> ring(stream, shared.rings, fetcher, kEarly);
     multiply_down<Weights>(params, shared, jobs, live_tokens, ring);
   } else if (split_roles<Weights, kDownRegisters<Weights>>()) {
     LoaderWarp<Weights, DownJobs> loader(stream, shared.rings, groups, down, down, layer.experts());
-    await_cue<Weights>(params);
-    loader.fetch_early(jobs);
+    if (kEarly) {
+      await_cue<Weights>(params);
+      loader.fetch_early(jobs);
+    }
     pdl_wait_and_trigger();
-    loader.run(jobs, stream.depth);
+    loader.run(jobs, kEarly ? stream.depth : 0);
   } else {
     prefetch_biases(params, shared);
     pdl_wait_and_trigger();

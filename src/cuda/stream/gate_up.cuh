@@ -140,7 +140,7 @@ __global__ void __maxnreg__(kGateUpRegisters<Weights>)
   prefetch_inputs(params);
   pdl_wait();
   // Four-bit weights leave the memory time to spare for down's.
-  const bool gives_cue = threadIdx.x == kThreads<Weights> / 2;
+  const bool gives_cue = !kIsSm80<Weights> && threadIdx.x == block_threads<Weights>() / 2;
   if (gives_cue) params.cues[blockIdx.x] = Weights::kLoadsItself ? Cue::go : Cue::wait;
   groups.find(layer.subset, params.batch, stream.group_width);
   const GateUpJobs jobs(params, *groups.count, Team::of<Weights>(stream));

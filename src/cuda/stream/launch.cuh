@@ -1,4 +1,4 @@
-// Sizing and launching the stream kernels. Each file in instances/ compiles them for one format.
+// Sizing and launching the stream kernels. A file in instances/ compiles them for one format.
 #pragma once
 
 #include <bit>
@@ -71,6 +71,50 @@ Depths ring_depths(int width) {
   return {std::min(alone, most), std::min(alone, most)};
 }
 
+/// A block's rings, and the most entries that it has room for.
+struct BlockPlan {
+  int warps;  ///< Those that multiply.
+  int width;
+  Depths depths;
+  int entries;
+
+  /// A team is a power of two, and the teams are whole.
+  [[nodiscard]] int most_team_warps() const { return std::min(warps & -warps, kMaxTeamWarps); }
+};
+
+/// Each ring needs two stages, so wider groups leave room for fewer warps. On an H200 within 99 KB,
+/// four slots beat two only from a mean of half a slot for each expert, and eight never won.
+template <class Weights>
+BlockPlan fit_block(const Call& call) {
+  constexpr int kEntryBytes = sizeof(Entry);
+  const int slots = call.batch.slots();
+  const int free = call.queue.gpu().shared_bytes - table_bytes(slots);
+  const auto depth = [&](int warps, int width) {
+    const int entries = std::max({2 * warps * width, slots, std::min(kMaxTeamWarps * slots, 128)});
+    return (free - entries * kEntryBytes) / (warps * ring_stage_bytes<Weights>(width));
+  };
+  const auto most_warps = [&](int width) {
+    int warps = Weights::kMathWarps;
+    while (warps > 2 && depth(warps, width) < 2) warps -= 2;
+    return warps;
+  };
+  int width = std::min(group_width<Weights>(call.layer, call.batch), 4);
+  if (width == 4 && 2 * slots <= call.layer.subset.total && most_warps(2) > most_warps(4))
+    width = 2;
+  while (width > 1 && most_warps(width) < kMaxTeamWarps) width /= 2;
+  const int warps = most_warps(width);
+  const int stages = std::min(depth(warps, width), Weights::kLoadsItself ? kMaxOwnDepth : 4);
+  const int spare = free - stages * warps * ring_stage_bytes<Weights>(width);
+  return {warps, width, {stages, stages}, std::min(spare / kEntryBytes, kMaxSlots)};
+}
+
+template <class Weights>
+BlockPlan plan_block(const Call& call) {
+  if (kIsSm80<Weights>) return fit_block<Weights>(call);
+  const int width = group_width<Weights>(call.layer, call.batch);
+  return {Weights::kMathWarps, width, ring_depths<Weights>(width), kMaxSlots};
+}
+
 /// Four-bit jobs are limited by instructions, so this takes the team that leaves a block's `jobs`
 /// the least time, in stages. Meeting at a job's end costs about one, and a last round with few
 /// teams is quicker.
@@ -91,10 +135,9 @@ inline int quickest_team_shift(int warps, int stages, int most, int jobs) {
 /// For other formats, the largest team that shares a job's stages evenly. It has at most `most`
 /// warps.
 template <class Weights>
-int team_shift(int cols, int most, int jobs) {
+int team_shift(int cols, int warps, int most, int jobs) {
   const unsigned stages = core::ceil_div(cols, kStageCols);
-  if (Weights::Codes::kBits == 4)
-    return quickest_team_shift(Weights::kMathWarps, stages, most, jobs);
+  if (Weights::Codes::kBits == 4) return quickest_team_shift(warps, stages, most, jobs);
   const int even = cols % kStageCols == 0 ? std::countr_zero(stages) : 0;
   // With many stages, one more for some warps matters little.
   return std::min(floor_log2(most), std::max(even, floor_log2(stages / 8)));
@@ -111,14 +154,14 @@ inline int likely_groups(const core::Layer& layer, const core::Batch& batch) {
 /// memory that the predecessor's block leaves. It returns what this kernel's block leaves.
 template <class Weights>
 int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buffers& buffers,
-           int entries, int room) {
+           int warps, int entries, int room) {
   const int slots = params.batch.slots();
   params.h = buffers.h;
   params.h_stride = buffers.h_stride;
   params.h_type = buffers.h_type;
   params.h_interleaved = core::facts_of(params.layer.down.format).bits == 4;
   params.cues = buffers.cues;
-  const int stages = Weights::kMathWarps * params.stream.depth;
+  const int stages = warps * params.stream.depth;
   int used = stages * Weights::kCodeBytes;
   const auto take = [&](std::size_t bytes) {
     return std::exchange(used, used + core::round_up(static_cast<int>(bytes), 16));
@@ -134,16 +177,17 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
   int bytes = used + stages * side_bytes<Weights>(params.stream.group_width);
   // Two blocks of down on a multiprocessor would leave another idle. So a block either fits beside
   // gate_up's, which is already on each of them, or asks for more than half.
-  if (bytes > room) bytes = std::max(bytes, kTwoBlockBytes / 2 + 128);
-  queue.launch_with_pdl(kernel, {params.blocks, kThreads<Weights>, static_cast<std::size_t>(bytes)},
-                        params);
+  if (!kIsSm80<Weights> && bytes > room) bytes = std::max(bytes, kTwoBlockBytes / 2 + 128);
+  queue.launch_with_pdl(
+      kernel, {params.blocks, warps * kRingThreads<Weights>, static_cast<std::size_t>(bytes)},
+      params);
   return kTwoBlockBytes - bytes;
 }
 
 template <class Weights>
 int launch_gate_up(const Call& call) {
   const auto& [queue, layer, batch, buffers, runs, x] = call;
-  const int width = group_width<Weights>(layer, batch);
+  const BlockPlan block = plan_block<Weights>(call);
   const int tiles = buffers.h_stride / (layer.activation.gated ? kSetOutputs : kTileOutputs);
   const int blocks = std::min(queue.sms(), kMaxBlocks);
   const int jobs = core::ceil_div(likely_groups(layer, batch) * tiles, blocks);
@@ -153,35 +197,38 @@ int launch_gate_up(const Call& call) {
                   .activation_stride = x.row_stride,
                   .slots_per_row = batch.top_k,
                   .cols = layer.hidden(),
-                  .team_shift = team_shift<Weights>(buffers.x_stride, kMaxTeamWarps, jobs),
-                  .group_width = width,
-                  .depth = ring_depths<Weights>(width).gate_up,
+                  .team_shift = team_shift<Weights>(buffers.x_stride, block.warps,
+                                                    block.most_team_warps(), jobs),
+                  .group_width = block.width,
+                  .depth = block.depths.gate_up,
                   .row_type = x.dtype == DType::fp16 ? RowType::fp16 : RowType::bf16},
        .tiles = tiles,
        .blocks = blocks,
        .batch = batch,
        .layer = layer,
        .runs = {with_rooms(runs[0]), with_rooms(runs[1])}},
-      buffers, 2 * Weights::kMathWarps * width, kTwoBlockBytes);
+      buffers, block.warps, 2 * block.warps * block.width, kTwoBlockBytes);
 }
 
 template <class Weights>
 void launch_down(const Call& call, int room) {
   const auto& [queue, layer, batch, buffers, runs, x] = call;
-  const int width = group_width<Weights>(layer, batch);
+  const BlockPlan block = plan_block<Weights>(call);
   const int tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   // As few blocks as take the same number of turns, so that they all finish together.
   const int blocks =
       core::ceil_div(tiles, core::ceil_div(tiles, std::min(queue.sms(), kMaxBlocks)));
   const int shift =
-      team_shift<Weights>(buffers.h_stride, std::min(kMaxTeamWarps, kMaxSlots / batch.slots()),
+      team_shift<Weights>(buffers.h_stride, block.warps,
+                          std::min(block.most_team_warps(), block.entries / batch.slots()),
                           likely_groups(layer, batch) * core::ceil_div(tiles, blocks));
   const int tile_entries = batch.slots() << shift;
   // Each round ends in a barrier, so it gets all the entries that fit beside gate_up.
-  const int depth = ring_depths<Weights>(width).down;
+  const int depth = block.depths.down;
   const int spare = room - table_bytes(batch.slots()) -
-                    depth * Weights::kMathWarps * ring_stage_bytes<Weights>(width);
-  const int entries = spare > 0 ? spare / static_cast<int>(sizeof(Entry)) : kMaxSlots;
+                    depth * block.warps * ring_stage_bytes<Weights>(block.width);
+  const int entries =
+      !kIsSm80<Weights> && spare > 0 ? spare / static_cast<int>(sizeof(Entry)) : block.entries;
   const int round =
       std::clamp(std::min(entries, kMaxSlots) / tile_entries, 1, core::ceil_div(tiles, blocks));
   launch<Weights>(queue, down_kernel<Weights>,
@@ -189,7 +236,7 @@ void launch_down(const Call& call, int room) {
                               .activation_stride = buffers.h_stride,
                               .cols = buffers.h_stride,
                               .team_shift = shift,
-                              .group_width = width,
+                              .group_width = block.width,
                               .depth = depth,
                               .row_type = buffers.h_type},
                    .tiles = tiles,
@@ -198,12 +245,15 @@ void launch_down(const Call& call, int room) {
                    .batch = batch,
                    .layer = layer,
                    .runs = {with_rooms(runs[2])}},
-                  buffers, round * tile_entries, room);
+                  buffers, block.warps, round * tile_entries, room);
 }
 
 /// Calls visit(an object of the Weights that read this matrix).
-template <class F, class Visit>
-void visit_weights(const core::Matrix& matrix, Visit visit) {
+template <class F, Arch kArch, class Visit>
+void visit_weights(const core::Matrix& matrix, Visit given) {
+  const auto visit = [&]<class Plain>(Plain) {
+    given(std::conditional_t<kArch == Arch::sm80, OnSm80<Plain>, Plain>{});
+  };
   const auto with = [&]<bool kZeros>(std::bool_constant<kZeros>) {
     if constexpr (F::kBits == 8) {
       if (!matrix.scales.constant_over_cols(kStepCols)) return visit(Weights<F, kZeros, true>{});
@@ -218,18 +268,18 @@ void visit_weights(const core::Matrix& matrix, Visit visit) {
   with(std::bool_constant<F::kZero != 0>{});
 }
 
-template <class F>
-int Kernels<F>::gate_up(const Call& call) {
+template <class F, Arch kArch>
+int Kernels<F, kArch>::gate_up(const Call& call) {
   int room = 0;
-  visit_weights<F>(call.layer.gate,
-                   [&]<class Weights>(Weights) { room = launch_gate_up<Weights>(call); });
+  visit_weights<F, kArch>(call.layer.gate,
+                          [&]<class Weights>(Weights) { room = launch_gate_up<Weights>(call); });
   return room;
 }
 
-template <class F>
-void Kernels<F>::down(const Call& call, int room) {
-  visit_weights<F>(call.layer.down,
-                   [&]<class Weights>(Weights) { launch_down<Weights>(call, room); });
+template <class F, Arch kArch>
+void Kernels<F, kArch>::down(const Call& call, int room) {
+  visit_weights<F, kArch>(call.layer.down,
+                          [&]<class Weights>(Weights) { launch_down<Weights>(call, room); });
 }
 
 }  // namespace octomoe::cuda::stream

@@ -4,8 +4,8 @@
 //   down:     y[token, :] = sum over the token's slots of w * h[slot] * down[e]^T
 //
 // Nothing is quantised, so no maximum spans features, tiles can be 16 weight rows, and no sum
-// crosses blocks. Each kernel has at most one block on a multiprocessor. With narrow groups the two
-// fit side by side.
+// crosses blocks. Each kernel has at most one block on a multiprocessor. On Hopper, with narrow
+// groups, the two fit side by side.
 #pragma once
 
 #include "cuda/stream/loader.cuh"
@@ -19,12 +19,15 @@ inline constexpr int kTileOutputs = 2 * kSetOutputs;
 
 /// For each thread. Together they fill a multiprocessor, and two blocks of gate_up do not fit on
 /// one. A step that needs more keeps the two blocks apart, as stages of 16-bit weights do anyway.
+/// On sm_80 a block has the multiprocessor to itself.
 template <class Weights>
-inline constexpr int kGateUpRegisters = Weights::kLoadsItself         ? 88
+inline constexpr int kGateUpRegisters = kIsSm80<Weights>              ? 128
+                                        : Weights::kLoadsItself       ? 88
                                         : Weights::Codes::kBits == 16 ? 80
                                                                       : 72;
 template <class Weights>
-inline constexpr int kDownRegisters = Weights::kLoadsItself                        ? 80
+inline constexpr int kDownRegisters = kIsSm80<Weights>                             ? 128
+                                      : Weights::kLoadsItself                      ? 80
                                       : requires { requires Weights::kLargeStep; } ? 72
                                                                                    : 56;
 
@@ -98,7 +101,7 @@ __device__ __forceinline__ void warm_up(const Params& params) {
   constexpr int kLineWords = 64 / sizeof(int);
   int bits = 0;
   for (int i = warp_index() * kLineWords; i < kBytes / sizeof(int);
-       i += kThreads<Weights> / kWarp * kLineWords) {
+       i += block_threads<Weights>() / kWarp * kLineWords) {
     bits |= reinterpret_cast<const int*>(&params)[i];
   }
   if (bits == 0x1E3779B9) __nanosleep(1);  // Any use keeps the loads.

@@ -4,6 +4,20 @@
 #include "cuda/ops/ops.h"
 
 namespace octomoe::cuda::stream {
+namespace {
+
+template <Arch kArch>
+void launch_both(const Call& call) {
+  int room = 0;
+  core::visit_format(call.layer.gate.format, [&]<class F>(F) {
+    if constexpr (F::kBits < 32) room = Kernels<F, kArch>::gate_up(call);
+  });
+  core::visit_format(call.layer.down.format, [&]<class F>(F) {
+    if constexpr (F::kBits < 32) Kernels<F, kArch>::down(call, room);
+  });
+}
+
+}  // namespace
 
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          std::byte* workspace) {
@@ -18,13 +32,10 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
     convert(queue, {batch.x, x, batch.tokens, layer.hidden()});
   }
   const Call call{queue, laned, batch, buffers, find_runs(laned), x};
-  int room = 0;
-  core::visit_format(layer.gate.format, [&]<class F>(F) {
-    if constexpr (F::kBits < 32) room = Kernels<F>::gate_up(call);
-  });
-  core::visit_format(layer.down.format, [&]<class F>(F) {
-    if constexpr (F::kBits < 32) Kernels<F>::down(call, room);
-  });
+  switch (queue.gpu().arch) {
+    case Arch::sm80: return launch_both<Arch::sm80>(call);
+    case Arch::sm90: return launch_both<Arch::sm90>(call);
+  }
 }
 
 }  // namespace octomoe::cuda::stream

@@ -25,7 +25,7 @@ struct Call {
 };
 
 /// The launches for weights of format F: see launch.cuh.
-template <class F>
+template <class F, Arch kArch>
 struct Kernels {
   /// Returns the shared memory that its block leaves on a multiprocessor, which is down's `room`.
   static int gate_up(const Call& call);

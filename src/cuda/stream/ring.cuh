@@ -17,10 +17,31 @@
 
 namespace octomoe::cuda::stream {
 
+/// The same weights in the kernels that are built for sm_80. Those run one after the other, and
+/// have as many math warps, up to kMathWarps, as the GPU's shared memory has rings for.
 template <class Weights>
-inline constexpr int kMathThreads = Weights::kMathWarps * kWarp;
+struct OnSm80 : Weights {
+  static constexpr bool kSm80 = true;
+};
 template <class Weights>
-inline constexpr int kThreads = (Weights::kLoadsItself ? 1 : 2) * kMathThreads<Weights>;
+inline constexpr bool kIsSm80 = requires { Weights::kSm80; };
+
+/// A block's threads for each math warp.
+template <class Weights>
+inline constexpr int kRingThreads = (Weights::kLoadsItself ? 1 : 2) * kWarp;
+
+template <class Weights>
+__device__ __forceinline__ int math_warps() {
+  return kIsSm80<Weights> ? blockDim.x / kRingThreads<Weights> : Weights::kMathWarps;
+}
+template <class Weights>
+__device__ __forceinline__ int math_threads() {
+  return math_warps<Weights>() * kWarp;
+}
+template <class Weights>
+__device__ __forceinline__ int block_threads() {
+  return math_warps<Weights>() * kRingThreads<Weights>;
+}
 
 /// A team is at most 4 warps. On an H100, 8 helped one layer and hurt another.
 inline constexpr int kMaxTeamWarps = 4;
@@ -43,7 +64,10 @@ struct Stream {
 /// The math warp that this warp is, or loads for.
 template <class Weights>
 __device__ __forceinline__ int math_warp() {
-  return Weights::kLoadsItself ? warp_index() : warp_index() & (Weights::kMathWarps - 1);
+  const int warp = warp_index();
+  if (Weights::kLoadsItself) return warp;
+  if (!kIsSm80<Weights>) return warp & (Weights::kMathWarps - 1);
+  return warp < math_warps<Weights>() ? warp : warp - math_warps<Weights>();
 }
 
 /// A warp's team, among the block's.
@@ -53,21 +77,24 @@ struct Team {
 
   template <class Weights>
   __device__ __forceinline__ static Team of(const Stream& stream) {
-    return {math_warp<Weights>() >> stream.team_shift, Weights::kMathWarps >> stream.team_shift};
+    return {math_warp<Weights>() >> stream.team_shift, math_warps<Weights>() >> stream.team_shift};
   }
 };
 
-/// Moves registers from the loaders to the math warps. The whole block calls it, and it returns
-/// true in the loaders.
+/// On Hopper, moves registers from the loaders to the math warps. The whole block calls it, and it
+/// returns true in the loaders.
 template <class Weights, int kBlockRegisters>
 __device__ __forceinline__ bool split_roles() {
   constexpr int kMoved = Weights::kSpareRegisters;
-  if (warp_index() >= Weights::kMathWarps) {
+  if constexpr (kIsSm80<Weights>) {
+    return warp_index() >= math_warps<Weights>();
+  } else if (warp_index() >= Weights::kMathWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kBlockRegisters - kMoved));
     return true;
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kBlockRegisters + kMoved));
+    return false;
   }
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kBlockRegisters + kMoved));
-  return false;
 }
 
 /// The shared memory for all the rings.
@@ -78,7 +105,7 @@ struct Rings {
 
   template <class Weights>
   __device__ __forceinline__ void init(const Stream& stream) const {
-    if (Weights::kLoadsItself || threadIdx.x >= Weights::kMathWarps * stream.depth) return;
+    if (Weights::kLoadsItself || threadIdx.x >= math_warps<Weights>() * stream.depth) return;
     slots[threadIdx.x].init(2 * kWarp, kWarp);
   }
 };
