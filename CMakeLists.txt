@@ -34,6 +34,10 @@ target_link_options(octomoe PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,
 target_sources(octomoe PRIVATE
   src/api/c.cpp
   src/api/experts.cpp
+  src/api/hybrid/call.cpp
+  src/api/hybrid/job.cpp
+  src/api/hybrid/mailbox.cpp
+  src/api/hybrid/server.cpp
   src/api/router.cpp
   src/api/send.cpp
   src/api/sort.cpp

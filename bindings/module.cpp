@@ -6,24 +6,18 @@
 
 #include <array>
 #include <functional>
-#include <vector>
 
 #include "api/internal.h"
-#include "core/meanwhile.h"
 #include "dlpack.h"
+#include "hybrid.h"
 #include "kept_experts.h"
 #include "octomoe/octomoe.h"
+#include "signals.h"
 #include "specs.h"
 #include "workspace.h"
 
 namespace octomoe::python {
 namespace {
-
-/// Runs Python's pending signal handlers, and throws what they raise, such as KeyboardInterrupt.
-void handle_signals() {
-  const nb::gil_scoped_acquire locked;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
 
 /// Calls run(context) without the interpreter lock.
 template <class Run>
@@ -35,8 +29,8 @@ auto on_device(Device device, Run run) {
 }
 
 /// `tensors` is (x, ids, weights, out), or (x, logits, out) when there is a `router_spec`.
-void run_with(KeptExperts& kept, nb::handle router_spec, nb::handle tensors,
-              nb::handle options_spec, nb::handle workspace, const Meanwhile* meanwhile) {
+void run(KeptExperts& kept, nb::handle router_spec, nb::handle tensors, nb::handle options_spec,
+         nb::handle workspace) {
   const bool routes = !router_spec.is_none();
   const char* call = routes ? "moe" : "experts";
   const auto experts = kept.current();
@@ -49,19 +43,13 @@ void run_with(KeptExperts& kept, nb::handle router_spec, nb::handle tensors,
   const Tensor out = fields.tensor("out");
 
   Workspace scratch(workspace, call, experts->device());
-  on_device(experts->device(), [&](Context context) {
-    context.meanwhile = meanwhile;
+  on_device(experts->device(), [&](const Context& context) {
     if (router) {
       api::run_routed(*experts, x, routing, *router, out, std::ref(scratch), options, context);
     } else {
       api::run(*experts, x, routing, weights, out, std::ref(scratch), options, context);
     }
   });
-}
-
-void run(KeptExperts& kept, nb::handle router_spec, nb::handle tensors, nb::handle options_spec,
-         nb::handle workspace) {
-  run_with(kept, router_spec, tensors, options_spec, workspace, nullptr);
 }
 
 /// api::check_call, for experts on the device of the tensor `anchor`. `tensors` is (x,
@@ -76,67 +64,6 @@ void check_call(const char* call, KeptExperts& kept, nb::handle anchor, nb::hand
                             fields.tensor("out")};
   api::check_call(call, *kept.current(), torch().view(anchor, call, "x").device, views[0], views[1],
                   views[2], views[3], to_options(options_spec, call), scratch, workspace_bytes);
-}
-
-/// A Python function as the work of a Meanwhile.
-struct Errand {
-  nb::handle function;
-  nb::object result{};
-  std::exception_ptr error{};
-
-  static void work(void* argument) noexcept {
-    Errand& errand = *static_cast<Errand*>(argument);
-    const nb::gil_scoped_acquire locked;
-    try {
-      errand.result = errand.function();
-    } catch (...) {
-      errand.error = std::current_exception();
-    }
-  }
-};
-
-std::uint32_t& to_flag(nb::handle finished) {
-  return *static_cast<std::uint32_t*>(torch().view(finished, "Hybrid", "finished").data);
-}
-
-/// Runs experts on the CPU and returns function(), as Meanwhile says. `finished` is an int32 there.
-nb::object run_beside(KeptExperts& kept, nb::handle tensors, nb::handle options_spec,
-                      nb::handle function, nb::handle finished) {
-  Errand errand{function};
-  std::uint32_t& flag = to_flag(finished);
-  const Meanwhile meanwhile{Errand::work, &errand, &flag};
-  flag = 0;
-  run_with(kept, nb::none(), tensors, options_spec, nb::none(), &meanwhile);
-  if (errand.error) std::rethrow_exception(errand.error);
-  flag = 1;  // With no tokens, nothing has set it or called the function.
-  return errand.result.is_valid() ? errand.result : function();
-}
-
-/// try_send for tuples of tensors or None, which then waits for them to arrive. Anything else, or
-/// None on one side alone, gives false.
-bool send(const nb::tuple& sources, const nb::tuple& targets, nb::handle anchor) {
-  const Device device = torch().view(anchor, "Hybrid", "x").device;
-  std::vector<Transfer> transfers;
-  transfers.reserve(targets.size());
-  for (std::size_t index = 0; index < targets.size(); ++index) {
-    if (sources[index].is_none() && targets[index].is_none()) continue;
-    const std::optional<Tensor> source = torch().try_view(sources[index]);
-    const std::optional<Tensor> target = torch().try_view(targets[index]);
-    if (!source || !target) return false;
-    transfers.push_back({*source, *target});
-  }
-  return on_device(device, [&](const Context& context) {
-    if (!try_send(transfers, device, context)) return false;
-    api::synchronize(device, context);
-    return true;
-  });
-}
-
-/// Holds the current stream of `anchor`'s device.
-void hold_until(nb::handle finished, nb::handle anchor) {
-  const Device device = torch().view(anchor, "Hybrid", "x").device;
-  std::uint32_t& flag = to_flag(finished);
-  on_device(device, [&](const Context& context) { api::hold_until(flag, device, context); });
 }
 
 void run_grouped(KeptExperts& kept, nb::handle tensors, nb::handle workspace) {
@@ -229,6 +156,7 @@ void define(nb::module_& module) {
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);  // A server's layers may well outlive the interpreter.
   define_experts(module);
+  define_hybrid(module);
   module.def("version", version);
   module.def("built_with_cuda", built_with_cuda);
   module.def("cpu_isa", cpu_isa);
@@ -249,9 +177,6 @@ void define(nb::module_& module) {
   module.def("run", run, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("check_call", check_call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg());
-  module.def("run_beside", run_beside);
-  module.def("send", send);
-  module.def("hold_until", hold_until);
   module.def("grouped", run_grouped, nb::arg(), nb::arg(), nb::arg().none());
   module.def("sort", run_sort);
   module.def("sort_sizes", [](std::int64_t ids, std::int64_t num_experts, std::int64_t align) {

@@ -72,6 +72,37 @@ def one_token(layers: list[om.Hybrid], shape: Shape, on_host: int, device: torch
     )
 
 
+def replayed_us(call: Call) -> float:
+    """The median time of one, in a CUDA graph of many."""
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        for index in range(CALLS):
+            call(index)
+    for _ in range(4 * ROUNDS):
+        start = time.perf_counter()
+        graph.replay()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6 / CALLS)
+    return statistics.median(times)
+
+
+def in_graphs(layers: list[om.Hybrid], shape: Shape, on_host: int, device: torch.device) -> None:
+    batches = one_token_batches(shape, on_host, device)
+    gpu = replayed_us(lambda i: layers[i % len(layers)].gpu_experts(*batches[i]))
+    both = replayed_us(lambda i: layers[i % len(layers)](*batches[i]))
+    print(f"{on_host:>7} {gpu:>10.1f} {both:>10.1f}")
+
+
+def round_trip(shape: Shape, device: torch.device) -> None:
+    """With one tiny host expert, nearly all of a call is the hand-over."""
+    tiny = om.Experts(torch.randn(1, 32, 16), torch.randn(1, 16, 16))
+    layer = om.Hybrid(None, tiny, threads=1)
+    x, weights = torch.randn(1, 16, device=device), torch.ones(1, shape.top_k, device=device)
+    ids = torch.arange(shape.top_k, device=device)[None]
+    us = replayed_us(lambda _: layer(x, ids, weights))
+    print(f"To a tiny expert on the host and back: {us:.1f}")
+
+
 def prompt(layers: list[om.Hybrid], shape: Shape, tokens: int, device: torch.device) -> None:
     batches = [data.random_inputs(shape, tokens, device)[:3] for _ in layers]
 
@@ -104,6 +135,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print("experts  GPU alone host alone     hybrid      extra    error")
     for on_host in (0, shape.top_k // 2, shape.top_k):
         one_token(layers, shape, on_host, device)
+    if device.type == "cuda":
+        print("\nThe same in a CUDA graph\nexperts  GPU alone     hybrid")
+        for on_host in (0, shape.top_k // 2, shape.top_k):
+            in_graphs(layers, shape, on_host, device)
+        round_trip(shape, device)
     print("\nPrompts, in milliseconds")
     print(" tokens    on host   streamed    default    error")
     for tokens in options.tokens:

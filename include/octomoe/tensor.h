@@ -38,13 +38,13 @@ struct OCTOMOE_API Tensor {
   friend bool operator==(const Tensor&, const Tensor&) = default;
 };
 
-struct Meanwhile;
+class Crew;
 
 /// Where a call's work goes.
 struct Context {
-  void* stream = nullptr;                ///< A cudaStream_t, for tensors on a GPU.
-  int threads = 0;                       ///< For tensors on the CPU; 0 takes OpenMP's default.
-  const Meanwhile* meanwhile = nullptr;  ///< The library's own.
+  void* stream = nullptr;  ///< A cudaStream_t, for tensors on a GPU.
+  int threads = 0;         ///< For tensors on the CPU; 0 takes OpenMP's default.
+  Crew* crew = nullptr;    ///< The library's own.
   /// Called on the calling thread between the chunks of a long batch. It may throw to end the call,
   /// which leaves the output partly written.
   void (*between_chunks)() = nullptr;

@@ -24,7 +24,7 @@ class Composite(abc.ABC):
         out: Tensor | None = None,
         workspace: Tensor | None = None,
     ) -> Tensor:
-        """As `Experts.__call__`. It waits on the host, so `torch.compile` breaks its graph here."""
+        """As `Experts.__call__`. `torch.compile` breaks its graph here."""
         options = Options(x_scale, scale, weight_on, combine, add, live_tokens)
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run((x, ids, weights), options, out, workspace)

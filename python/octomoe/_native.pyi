@@ -1,5 +1,3 @@
-from collections.abc import Callable
-
 from torch import Tensor
 
 _Spec = tuple[object, ...]
@@ -35,16 +33,15 @@ def check_call(
     workspace_bytes: int,
     /,
 ) -> None: ...
-def run_beside(
-    experts: Experts,
+def run_hybrid(
+    gpu_experts: Experts | None,
+    host: tuple[Experts, Tensor | None, int, float],
     tensors: tuple[Tensor, ...],
     options: _Spec,
-    function: Callable[[], Tensor],
-    finished: Tensor,
+    workspace: Tensor | None,
+    is_captured: bool,
     /,
-) -> Tensor: ...
-def send(sources: tuple[object, ...], targets: tuple[object, ...], anchor: Tensor, /) -> bool: ...
-def hold_until(finished: Tensor, anchor: Tensor, /) -> None: ...
+) -> None: ...
 def grouped(experts: Experts, tensors: tuple[object, ...], workspace: Tensor | None, /) -> None: ...
 def sort(tensors: tuple[Tensor, ...], num_experts: int, align: int, /) -> None: ...
 def sort_sizes(ids: int, num_experts: int, align: int, /) -> tuple[int, int]: ...

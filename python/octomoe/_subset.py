@@ -20,10 +20,15 @@ def local_ids(experts: Experts, ids: torch.Tensor) -> torch.Tensor:
 
 def held_ids(experts: Experts) -> list[int]:
     """The global ids, rising."""
-    if experts.expert_map is None:
-        return list(range(experts.first_expert, experts.first_expert + len(experts.down.data)))
-    every = torch.arange(len(experts.expert_map), device=experts.expert_map.device)
-    return every[local_ids(experts, every) >= 0].tolist()
+    return list(places_of(experts))
+
+
+def places_of(experts: Experts) -> dict[int, int]:
+    """The index of each global id that is held, by rising id."""
+    count, table = len(experts.down.data), experts.expert_map
+    if table is None:
+        return {experts.first_expert + index: index for index in range(count)}
+    return {expert: index for expert, index in enumerate(table.tolist()) if 0 <= index < count}
 
 
 def stated_total(experts: Experts) -> int | None:

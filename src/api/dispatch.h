@@ -12,4 +12,8 @@ inline const core::Backend& backend_for(Device device) {
   return device.kind == DeviceKind::cpu ? cpu::backend() : cuda::backend();
 }
 
+inline const core::Link& link_for(Device device) {
+  return device.kind == DeviceKind::cpu ? cpu::link() : cuda::link();
+}
+
 }  // namespace octomoe::api

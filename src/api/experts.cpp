@@ -58,9 +58,7 @@ void launch(const core::Layer& layer, const Tuning& tuning, const core::Batch& b
     core::Batch chunk = batch.chunk(first, std::min(choice.chunk_tokens, batch.tokens - first));
     prepare(chunk, scratch);
     first += chunk.tokens;
-    Context own = context;
-    if (first < batch.tokens) own.meanwhile = nullptr;
-    backend.run(layer, chunk, choice, workspace + arena.used_bytes(), own);
+    backend.run(layer, chunk, choice, workspace + arena.used_bytes(), context);
   }
 }
 

@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
+#include <span>
 
 #include "octomoe/experts.h"
 
@@ -32,11 +34,32 @@ OCTOMOE_API void check_call(const char* call, const Experts& experts, Device dev
                             const Tensor& out, const CallOptions& options,
                             const std::optional<Tensor>& workspace, std::size_t workspace_bytes);
 
-/// Returns when the stream has done all that it was given.
-OCTOMOE_API void synchronize(Device device, const Context& context);
+/// A Hybrid's experts on the CPU.
+struct HostSide {
+  std::shared_ptr<const Experts> experts;
+  std::span<std::int64_t> uses{};  ///< Counts each id, and last the tokens. It may be empty.
+  int threads = 1;
+  double patience_s = 0;          ///< How long a graph waits for a small batch before it fails.
+  std::shared_ptr<void> owner{};  ///< Of the memory above. A graph keeps it.
+};
 
-/// The stream's later work waits until `flag`, in pinned host memory, is 1. The CPU has no stream,
-/// so there the caller waits.
-OCTOMOE_API void hold_until(std::uint32_t& flag, Device device, const Context& context);
+struct HybridCall {
+  const Experts* gpu_experts;  ///< Or null.
+  HostSide host;
+  Tensor x;
+  Tensor ids;
+  Tensor weights;
+  Tensor out;
+  CallOptions options;
+  Scratch workspace;
+  Scratch host_workspace;
+  Scratch gpu_sums;
+  const void* shared_workspace;  ///< The caller's own, if any. Calls that share one never overlap.
+  bool is_captured;
+  void (*between_chunks)();  ///< For the host's part of an eager call.
+};
+
+/// Adds the two sides' results. An eager call returns when the host's part is done.
+OCTOMOE_API void run_hybrid(const HybridCall& call, const Context& context);
 
 }  // namespace octomoe::api

@@ -3,7 +3,6 @@
 #include <iterator>
 
 #include "api/dispatch.h"
-#include "api/internal.h"
 #include "core/checks/argument.h"
 
 namespace octomoe {
@@ -39,14 +38,6 @@ bool try_send(std::span<const Transfer> transfers, Device device, const Context&
   }
   if (copies.count > 0) api::backend_for(device).send(copies, device, context);
   return true;
-}
-
-void api::synchronize(Device device, const Context& context) {
-  backend_for(device).synchronize(device, context);
-}
-
-void api::hold_until(std::uint32_t& flag, Device device, const Context& context) {
-  backend_for(device).hold_until(flag, device, context);
 }
 
 }  // namespace octomoe

@@ -65,12 +65,6 @@ class Backend {
 
   virtual void send(const Copies& copies, Device device, const Context& context) const = 0;
 
-  /// Returns when the stream has done all that it was given.
-  virtual void synchronize(Device device, const Context& context) const = 0;
-
-  /// The stream's later work waits until `flag`, in pinned host memory, is 1.
-  virtual void hold_until(std::uint32_t& flag, Device device, const Context& context) const = 0;
-
   virtual void read_probe(const std::byte* data, std::size_t bytes, Device device,
                           const Context& context) const = 0;
 };

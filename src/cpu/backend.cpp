@@ -1,8 +1,6 @@
 #include "cpu/backend.h"
 
 #include <algorithm>
-#include <atomic>
-#include <thread>
 
 #include "core/threads.h"
 #include "cpu/isa.h"
@@ -33,7 +31,7 @@ class CpuBackend final : public core::Backend {
   void run(const core::Layer& layer, const core::Batch& batch, const core::Choice& choice,
            std::byte* workspace, const Context& context) const override {
     const Engine& engine = best_level().engine_for(layer, choice.variant != 0);
-    run_layer(engine, layer, batch, workspace, core::thread_count(context), context.meanwhile);
+    run_layer(engine, layer, batch, workspace, core::thread_count(context), context.crew);
   }
 
   void route(const core::Routing& routing, Device /*device*/,
@@ -64,13 +62,6 @@ class CpuBackend final : public core::Backend {
   void send(const core::Copies& copies, Device /*device*/,
             const Context& /*context*/) const override {
     for (const core::Copies::Run& run : copies.runs) std::copy_n(run.source, run.bytes, run.target);
-  }
-
-  void synchronize(Device /*device*/, const Context& /*context*/) const override {}
-
-  void hold_until(std::uint32_t& flag, Device /*device*/,
-                  const Context& /*context*/) const override {
-    while (std::atomic_ref(flag).load() == 0) std::this_thread::yield();
   }
 
   void read_probe(const std::byte* data, std::size_t bytes, Device /*device*/,

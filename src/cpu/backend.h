@@ -2,11 +2,13 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/handover.h"
 #include "octomoe/tensor.h"
 
 namespace octomoe::cpu {
 
 const core::Backend& backend();
+const core::Link& link();
 
 /// See octomoe::cpu_isa.
 const char* isa_name();

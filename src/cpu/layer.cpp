@@ -4,16 +4,14 @@
 // features of one group, activated before they are stored. A down task is a slice of `hidden` for
 // all the groups, added in their order, and waits for each group only when it gets there. No sum
 // crosses tasks, so the bits do not depend on how the work is cut, or on the number of threads.
-#include <omp.h>
-
 #include <algorithm>
-#include <atomic>
 #include <memory>
 #include <new>
 #include <optional>
 #include <utility>
 
 #include "core/arena.h"
+#include "cpu/crew.h"
 #include "cpu/groups.h"
 #include "cpu/steps.h"
 #include "cpu/tasks.h"
@@ -296,22 +294,16 @@ std::size_t layer_workspace_bytes(const core::Layer& layer, int tokens, int top_
 }
 
 void run_layer(const Engine& engine, const core::Layer& layer, const core::Batch& batch,
-               std::byte* workspace, int threads, const Meanwhile* meanwhile) {
+               std::byte* workspace, int threads, Crew* crew) {
   if (thread_scratch() == nullptr) throw std::bad_alloc();
   core::Arena arena(workspace);
   Chunk chunk{engine, layer, batch, threads, {arena, layer, batch.tokens, batch.top_k}};
-  alignas(kLineBytes) std::atomic<int> working = 0;
+  const auto work = [&chunk] {  // A thread without scratch leaves its tasks to the rest.
+    if (Scratch* scratch = thread_scratch()) Worker(chunk, *scratch).run();
+  };
+  if (crew != nullptr) return crew->run(threads, work);
 #pragma omp parallel num_threads(threads)
-  if (Scratch* scratch = thread_scratch()) {  // A thread without one leaves its tasks to the rest.
-    const bool is_diverted = meanwhile != nullptr && omp_get_thread_num() == 0;
-    const bool is_alone = omp_get_num_threads() == 1;
-    if (is_diverted && !is_alone) meanwhile->work(meanwhile->argument);
-    if (meanwhile != nullptr) ++working;
-    Worker(chunk, *scratch).run();
-    // No task is left to claim, so once no thread is working they are all done.
-    if (meanwhile != nullptr && --working == 0) std::atomic_ref(*meanwhile->finished).store(1);
-    if (is_diverted && is_alone) meanwhile->work(meanwhile->argument);
-  }
+  work();
 }
 
 }  // namespace octomoe::cpu

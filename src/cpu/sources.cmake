@@ -1,7 +1,9 @@
 target_sources(octomoe PRIVATE
   src/cpu/backend.cpp
+  src/cpu/crew.cpp
   src/cpu/isa.cpp
   src/cpu/layer.cpp
+  src/cpu/link.cpp
   src/cpu/portable/kernels.cpp
   src/cpu/quantize.cpp
   src/cpu/route.cpp

@@ -3,13 +3,19 @@
 #include "octomoe/error.h"
 
 namespace octomoe::cuda {
+namespace {
 
-bool built() { return false; }
-
-const core::Backend& backend() {
+[[noreturn]] void refuse() {
   throw ValueError(
       "the tensors are on a CUDA device, but this build of octomoe has only the CPU back end. "
       "Reinstall it with CUDA 13's nvcc on PATH.");
 }
+
+}  // namespace
+
+bool built() { return false; }
+
+const core::Backend& backend() { refuse(); }
+const core::Link& link() { refuse(); }
 
 }  // namespace octomoe::cuda

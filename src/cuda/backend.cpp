@@ -64,14 +64,6 @@ class CudaBackend final : public core::Backend {
     cuda::send(Queue(device, context), copies);
   }
 
-  void synchronize(Device device, const Context& context) const override {
-    Queue(device, context).synchronize();
-  }
-
-  void hold_until(std::uint32_t& flag, Device device, const Context& context) const override {
-    Queue(device, context).hold_until(flag);
-  }
-
   void read_probe(const std::byte* data, std::size_t bytes, Device device,
                   const Context& context) const override {
     cuda::read_probe(Queue(device, context), data, bytes);

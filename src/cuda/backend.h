@@ -2,12 +2,14 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/handover.h"
 
 namespace octomoe::cuda {
 
 bool built();
 
-/// Throws ValueError when the back end was not built.
+/// These throw ValueError when the back end was not built.
 const core::Backend& backend();
+const core::Link& link();
 
 }  // namespace octomoe::cuda

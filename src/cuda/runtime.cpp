@@ -118,17 +118,6 @@ Queue::~Queue() {
   if (replaced_ != nullptr) contexts().set_current(replaced_);
 }
 
-void Queue::synchronize() const { check(cudaStreamSynchronize(stream_), "waiting for the stream"); }
-
-void Queue::hold_until(const std::uint32_t& flag) const {
-  static const auto wait =
-      reinterpret_cast<PFN_cuStreamWaitValue32_v11070>(driver_function("cuStreamWaitValue32"));
-  // The driver and the runtime number their errors alike.
-  check(static_cast<cudaError_t>(
-            wait(stream_, reinterpret_cast<CUdeviceptr>(&flag), 1, CU_STREAM_WAIT_VALUE_GEQ)),
-        "holding the stream for the host");
-}
-
 void Queue::launch(const void* kernel, Shape shape, const void* params, bool pdl) const {
   // Under OCTOMOE_GPU_ISA=sm80, this fails as it would on the cards that Hopper stands in for.
   if (std::cmp_greater(shape.shared_bytes, gpu_.shared_bytes))

@@ -62,11 +62,6 @@ class Queue {
     launch(reinterpret_cast<const void*>(kernel), shape, &params, true);
   }
 
-  void synchronize() const;
-
-  /// Later work waits until `flag`, in pinned host memory, is 1.
-  void hold_until(const std::uint32_t& flag) const;
-
  private:
   void launch(const void* kernel, Shape shape, const void* params, bool pdl) const;
 

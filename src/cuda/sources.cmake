@@ -43,6 +43,7 @@ generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/ptx/wgmma_shapes.cuh" 16 32
 # These also serve other GPUs than Hopper: Ampere and Ada directly, and later ones through PTX.
 set(octomoe_portable_kernels
   src/cuda/general/pipeline.cu
+  src/cuda/ops/handover.cu
   src/cuda/ops/logits.cu
   src/cuda/ops/probe.cu
   src/cuda/ops/quantize.cu
@@ -57,6 +58,7 @@ target_sources(octomoe PRIVATE
   $<TARGET_OBJECTS:octomoe_cuda_planner>
   ${octomoe_portable_kernels}
   src/cuda/backend.cpp
+  src/cuda/link.cpp
   src/cuda/runtime.cpp
   src/cuda/sm90/pipeline.cpp
   src/cuda/sm90/tensor_map.cpp

@@ -15,16 +15,13 @@ import torch
 import hybrid as example
 import models
 import octomoe as om
-from cases import assert_right, make_case
-from conftest import Backend
+from cases import assert_right
+from hybrids import EXPERTS, RESIDENT, hybrid_of, resident, whole_case
 from models import error_of, make_model
 from octomoe.hybrid import break_even, slices, streaming
 from octomoe.hybrid.pinned import host_empty
 from octomoe.integrations.transformers import patch
-from parts import CALLS, call_of, some_experts, vary
-
-EXPERTS = 11
-RESIDENT = {"scattered": [9, 2, 4], "first": range(4), "none": []}
+from parts import CALLS, call_of, vary
 
 each_way = pytest.mark.parametrize("stream", [False, True], ids=["on_host", "streamed"])
 
@@ -33,20 +30,6 @@ each_way = pytest.mark.parametrize("stream", [False, True], ids=["on_host", "str
 def _small_groups(monkeypatch):
     """Of two or three experts, so that both buffers are used again."""
     monkeypatch.setattr(streaming, "GROUP_BYTES", 600_000)
-
-
-def whole_case(device, tokens=9, **options):
-    return make_case(Backend(device, "a16"), tokens=tokens, experts=EXPERTS, top_k=3, **options)
-
-
-def hybrid_of(case, resident=RESIDENT["scattered"], **options):
-    rest = [expert for expert in range(EXPERTS) if expert not in resident]
-    rest = range(len(resident), EXPERTS) if isinstance(resident, range) else rest
-    host = some_experts(case.experts, rest, EXPERTS, "cpu")
-    pinned = slices.empty_like(host, len(rest), host_empty, first_expert=host.first_expert)
-    slices.copy_into(pinned, host, range(len(rest)), wait=True)
-    gpu = some_experts(case.experts, resident, EXPERTS) if resident else None
-    return om.Hybrid(gpu, pinned, **options)
 
 
 @each_way
@@ -210,15 +193,6 @@ def test_the_break_even_is_where_the_lines_cross(seconds, rows):
     assert break_even.crossing(*seconds) == rows
 
 
-def test_a_cuda_graph_is_refused(cuda):
-    case = whole_case(cuda)
-    layer = hybrid_of(case)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        case.x.add_(1)
-        with pytest.raises(RuntimeError, match="CUDA graph cannot capture"):
-            call_of(layer, case)
-
-
 def test_host_memory_is_pinned_for_cuda_until_it_is_freed(cuda):
     for _ in range(3):  # Pinning fails where pages are still pinned.
         tensor = host_empty((3, 1 << 20), torch.bfloat16)
@@ -282,6 +256,8 @@ def test_bad_sides(device):
         om.Hybrid(gpu, None)
     with refused("stream is a str"):
         om.Hybrid(gpu, cpu, stream="auto")
+    with refused("threads is 0, but must be from 1 to"):
+        om.Hybrid(gpu, cpu, threads=0)
     if device == "cuda":
         with refused("cpu_experts is on cuda:0, but must be on the CPU"):
             om.Hybrid(cpu, gpu)
@@ -292,11 +268,6 @@ def test_bad_sides(device):
 FP32_EXPERT_BYTES = 3 * models.HIDDEN * models.INTERMEDIATE * 4
 #: Twice the promise for FP32, since both sides have it.
 FP32_ERROR = 2e-5
-
-
-def resident(experts):
-    gpu = experts.gpu_experts if isinstance(experts, om.Hybrid) else experts
-    return [] if gpu is None else om._subset.held_ids(gpu)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "llama4_text", "gpt_oss"])

@@ -29,7 +29,9 @@ Call = Callable[[Tensor, Tensor, Tensor], object]
 _known: dict[object, float] = {}
 
 
-def break_even_rows(experts: Experts, device: torch.device, alone: Callable[[bool], Call]) -> float:
+def break_even_rows(
+    experts: Experts, device: torch.device, alone: Callable[[bool], Call], threads: int | None
+) -> float:
     """`alone(stream)` runs these experts and no others."""
     data, size = experts.down.data, slices.expert_bytes(experts)
     count = min(len(data), -(-_SAMPLE_BYTES // size))
@@ -39,6 +41,7 @@ def break_even_rows(experts: Experts, device: torch.device, alone: Callable[[boo
         size,
         experts.precision,
         count.bit_length(),
+        threads,
     )
     key = (device, kind, device.type == "cuda" and data.is_pinned())
     if key not in _known:

@@ -1,11 +1,12 @@
 """Running both sides of a layer at once."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from octomoe import _arguments as arguments
 from octomoe import _native
@@ -16,17 +17,21 @@ from octomoe._composite import Composite, is_capturing
 from octomoe._nests import node
 from octomoe._subset import held_ids, stated_total
 from octomoe.experts import Experts
+from octomoe.hybrid import use
 from octomoe.hybrid.break_even import FEW_ROWS, break_even_rows
-from octomoe.hybrid.staging import Staging
 from octomoe.hybrid.streaming import Stream
 
 _CALL = "Hybrid"
+
+#: How long a graph waits for the host before it fails. A long batch is given more.
+PATIENCE_S = 30.0
+MOST_THREADS = 4096
 
 
 @node
 @dataclass(frozen=True, eq=False)
 class Hybrid(Composite):
-    """Called like `experts`, on GPU tensors. A call waits for its inputs, so no graph captures it.
+    """Called like `experts`, on GPU tensors, eagerly or in a CUDA graph.
 
     Attributes:
         gpu_experts: Those on the GPU, or None if there are none. Until a module that holds them is
@@ -34,12 +39,15 @@ class Hybrid(Composite):
         cpu_experts: The others, by `first_expert` or `expert_map`. They stream faster if pinned.
         stream: Whether to copy the host experts that a call uses to the GPU, and run them there.
             By default a long batch does when that is faster, unless a side is `batch_invariant`.
+            A captured call never does.
+        threads: For the host's side. By default it has `torch.get_num_threads()`.
     """
 
     gpu_experts: Experts | None
     cpu_experts: Experts
     _: KW_ONLY
     stream: bool | None = None
+    threads: int | None = None
     # Each object has its own. So declared, they are no fields.
     _total: ClassVar[int]
     _tensors: ClassVar[list[Tensor]]
@@ -53,6 +61,9 @@ class Hybrid(Composite):
             )
         if self.stream is not None:
             arguments.flag(_CALL, "stream", self.stream)
+        threads = arguments.optional_integer(_CALL, "threads", self.threads)
+        if threads is not None and not 1 <= threads <= MOST_THREADS:
+            raise ValueError(f"Hybrid: threads is {threads}, but must be from 1 to {MOST_THREADS}.")
         held = held_ids(cpu)
         if gpu is not None:
             hidden = arguments.instance(_CALL, "gpu_experts", gpu, Experts).down.shape[1]
@@ -87,21 +98,29 @@ class Hybrid(Composite):
         x, ids, _ = inputs
         if not (isinstance(x, Tensor) and isinstance(ids, Tensor)):
             self._checked(inputs, options, out)
-        queue = None
-        if x.is_cuda:  # These are several times as quick as their public forms.
-            if (place := x.get_device()) != torch._C._cuda_getDevice():
-                with torch.cuda.device(place):
-                    return self._run(inputs, options, out, workspace)
-            queue = torch._C._cuda_getCurrentRawStream(place)
-        if queue and is_capturing(x.device):  # The default stream, which is 0, never is.
-            raise RuntimeError("Hybrid: a CUDA graph cannot capture a call that runs on the host.")
+        # This is several times as quick as its public form.
+        if x.is_cuda and (place := x.get_device()) != torch._C._cuda_getDevice():
+            with torch.cuda.device(place):
+                return self._run(inputs, options, out, workspace)
+        is_captured = is_capturing(x.device)
+        if is_captured and self.stream:
+            raise RuntimeError(
+                "Hybrid: stream is True, but in a CUDA graph it must be None or False, since the "
+                "ids decide what is copied."
+            )
         if workspace is not None:
             arguments.tensor(_CALL, "workspace", workspace)
-        if self.stream or (ids.numel() >= self._long_slots and x.is_cuda):
-            batch = self._checked(inputs, options, out)
-            if (result := self._streamed_if_faster(batch, workspace)) is not None:
-                return forbid_backward(result, (*inputs, options.add, *self._tensors))
-        return self._on_host(inputs, options, out, workspace, queue)
+        result = None
+        if self.stream or (ids.numel() >= self._long_slots and x.is_cuda and not is_captured):
+            result = self._streamed_if_faster(self._checked(inputs, options, out), workspace)
+        if result is None:
+            result = options.result(_CALL, x, top_k_of(_CALL, ids), out)
+            self._on_host((*inputs, result), options, workspace, is_captured=is_captured)
+            if out is not None:
+                increment_version(out)
+        if not torch.is_grad_enabled():
+            return result
+        return forbid_backward(result, (*inputs, options.add, *self._tensors))
 
     def _checked(self, inputs: Inputs, options: Options, out: Tensor | None) -> Batch:
         x = arguments.tensor(_CALL, "x", inputs[0])
@@ -110,44 +129,21 @@ class Hybrid(Composite):
 
     def _on_host(
         self,
-        inputs: Inputs,
+        tensors: tuple[Tensor, ...],
         options: Options,
-        out: Tensor | None,
         workspace: Tensor | None,
-        queue: int | None,
-    ) -> Tensor:
-        """Only the copy of the inputs comes before the host's work, and nothing after it: this
-        thread checks the rest and queues the GPU's work, with the final sum, while the others
-        start."""
-        gpu, x = self.gpu_experts, inputs[0]
-        if isinstance(options.x_scale, (int, float)):
-            options = options._replace(x_scale=x.new_full((), options.x_scale, dtype=torch.float32))
-        _, scale, weight_on, combine, _, _, *absent = spec = options.spec(_CALL, x)
-        staging = Staging.send(
-            (*inputs, options.x_scale, options.add if gpu is None else None, options.live_tokens),
-            (queue, combine),
-            lambda: self._checked(inputs, options, None).result,
-        )
-
-        def drive_gpu() -> Tensor:
-            if out is None:
-                result = options.result(_CALL, x, top_k_of(_CALL, inputs[1]), None)
-            else:
-                result = self._checked(inputs, options, out).result
-            if gpu is None:
-                result.copy_(staging.finished_sums())
-            else:
-                _native.run(gpu._kept, None, (*inputs, staging.gpu_sums), spec, workspace)
-                torch.add(staging.gpu_sums, staging.finished_sums(), out=result)
-            return forbid_backward(result, (*inputs, options.add, *self._tensors))
-
-        *host_inputs, x_scale, add, live = staging.inputs
-        return _native.run_beside(
-            self.cpu_experts._kept,
-            (*host_inputs, staging.host_sums),
-            (x_scale, scale, weight_on, combine, add, live, *absent),
-            drive_gpu,
-            staging.finished,
+        *,
+        is_captured: bool,
+    ) -> None:
+        gpu, threads = self.gpu_experts, self.threads or torch.get_num_threads()
+        patience_s = PATIENCE_S if is_captured else math.inf  # The caller itself may be paused.
+        _native.run_hybrid(
+            None if gpu is None else gpu._kept,
+            (self.cpu_experts._kept, use.counts_of(self.cpu_experts), threads, patience_s),
+            tensors,
+            options.spec(_CALL, tensors[0]),
+            workspace,
+            is_captured,
         )
 
     def _streamed_if_faster(self, batch: Batch, workspace: Tensor | None) -> Tensor | None:
@@ -155,9 +151,13 @@ class Hybrid(Composite):
         # Counting takes half a millisecond, which a batch that is far too short is spared.
         if 2 * batch.ids.numel() < least * self._total:
             return None
-        stream = Stream(self.cpu_experts, batch.ids.cpu())
+        ids = batch.ids.cpu()
+        stream = Stream(self.cpu_experts, ids)
+        if stream.mean_rows < least:
+            return None
+        use.count(self.cpu_experts, ids)
         with torch.no_grad():
-            return self._streamed(batch, stream, workspace) if stream.mean_rows >= least else None
+            return self._streamed(batch, stream, workspace)
 
     def _streamed(self, batch: Batch, stream: Stream, workspace: Tensor | None) -> Tensor:
         gpu, x, weights = self.gpu_experts, batch.x, batch.weights
@@ -176,6 +176,8 @@ class Hybrid(Composite):
 
     def _break_even_rows(self, device: torch.device) -> float:
         def alone(stream: bool) -> Hybrid:
-            return Hybrid(None, self.cpu_experts, stream=stream)
+            table = self.cpu_experts.expert_map  # With another, these calls count as no use.
+            own = replace(self.cpu_experts, expert_map=None if table is None else table.clone())
+            return Hybrid(None, own, stream=stream, threads=self.threads)
 
-        return break_even_rows(self.cpu_experts, device, alone)
+        return break_even_rows(self.cpu_experts, device, alone, self.threads)

@@ -4,16 +4,19 @@ import contextlib
 import functools
 import math
 import mmap
-import types
+import weakref
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 _PORTABLE = 1  # cudaHostRegisterPortable: for every GPU.
 
 
-class _LockedPages(mmap.mmap):
+class _Pages(mmap.mmap):
     def lock(self, address: int) -> None:
+        if hasattr(self, "_unlock") or not torch.cuda.is_available():
+            return
         runtime = torch.cuda.cudart()
         status = runtime.cudaHostRegister(address, len(self), _PORTABLE)
         if status != runtime.cudaError.success:
@@ -28,28 +31,32 @@ class _LockedPages(mmap.mmap):
             self._unlock()
 
 
-def host_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """For weights. It is pinned if there is a GPU, and unlike PyTorch's pinned memory it is neither
-    rounded up to a power of two nor kept once freed."""
+_by_address: weakref.WeakValueDictionary[int, _Pages] = weakref.WeakValueDictionary()
+
+
+def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """They take no memory until they are written, and can be pinned where they lie."""
     size = math.prod(shape) * dtype.itemsize
-    pages = _LockedPages(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = _Pages(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # A kernel without huge pages.
         pages.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
-    if torch.cuda.is_available():
-        pages.lock(memory.data_ptr())
+    _by_address[memory.data_ptr()] = pages
     return memory.view(dtype).view(*shape)
 
 
-def seen_from(device: torch.device, pinned: torch.Tensor) -> torch.Tensor:
-    """A contiguous pinned tensor as one of `device`, whose kernels then reach over the bus."""
-    if device.type == "cpu" or pinned.numel() == 0:
-        return pinned.to(device)
-    interface = {
-        "shape": (pinned.nbytes,),
-        "typestr": "|u1",
-        "data": (pinned.data_ptr(), False),
-        "version": 2,
-    }
-    holder = types.SimpleNamespace(__cuda_array_interface__=interface, owner=pinned)
-    return torch.as_tensor(holder, device=device).view(pinned.dtype).view(pinned.shape)
+def pinned(tensor: Tensor) -> Tensor:
+    """Itself if it is one of this module's, and otherwise a copy. Without a GPU nothing is pinned.
+
+    Unlike PyTorch's pinned memory, it is neither rounded up to a power of two nor kept once freed.
+    """
+    address = tensor.untyped_storage().data_ptr()
+    if not tensor.is_cpu or address not in _by_address:
+        return host_empty(tensor.shape, tensor.dtype).copy_(tensor)
+    _by_address[address].lock(address)
+    return tensor
+
+
+def host_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Pinned, for weights."""
+    return pinned(untouched_zeros(shape, dtype))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octomoe import _arguments as arguments
-from octomoe._subset import held_ids
+from octomoe._subset import places_of
 from octomoe.experts import Experts
 from octomoe.hybrid import slices
 from octomoe.hybrid.experts import Hybrid
@@ -72,10 +72,7 @@ def build(
 
     def side(ids: Sequence[int], where: torch.device, allocate: slices.Allocate) -> Experts:
         places = dict(zip(ids, range(len(ids)), strict=True))
-        table = [places.get(expert, -1) for expert in range(total)]
-        return gather(
-            ids, allocate, expert_map=torch.tensor(table, dtype=torch.int32, device=where)
-        )
+        return gather(ids, allocate, expert_map=slices.table_of(places, total, where))
 
     gpu = side(resident, device, slices.allocating_on(device)) if resident else None
     with torch.cuda.device(device if device.type == "cuda" else -1):  # Pinning needs a context.
@@ -103,7 +100,8 @@ def join(hybrid: Hybrid) -> Experts:
     whole = slices.empty_like(hybrid.cpu_experts, total, host, expert_map=None)
     for side in hybrid.sides:
         pairs = zip(slices.expert_tensors(whole), slices.expert_tensors(side), strict=True)
+        places = places_of(side)
         for target, source in pairs:
-            for place, expert in enumerate(held_ids(side)):
+            for expert, place in places.items():
                 target[expert] = source[place]
     return whole

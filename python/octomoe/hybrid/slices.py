@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,18 @@ def empty_like(experts: Experts, count: int, allocate: Allocate, **options: Any)
         for name, part in _per_expert(experts).items()
     }
     return dataclasses.replace(experts, **{"first_expert": 0, **parts, **options})
+
+
+def table_of(places: Mapping[int, int], total: int, device: torch.device) -> Tensor:
+    """An `expert_map`, from the index of each global id that is held."""
+    table = [places.get(expert, -1) for expert in range(total)]
+    return torch.tensor(table, dtype=torch.int32, device=device)
+
+
+def wait_for(experts: Experts) -> None:
+    """Until their device has done all that it was given, on any stream."""
+    if experts.down.data.is_cuda:
+        torch.cuda.synchronize(experts.down.data.device)
 
 
 def copy_into(target: Experts, source: Experts, chosen: Sequence[int], *, wait: bool) -> None:

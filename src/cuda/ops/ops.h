@@ -6,6 +6,7 @@
 #include "core/batch.h"
 #include "core/copies.h"
 #include "core/grouping.h"
+#include "core/handover.h"
 #include "core/layer.h"
 #include "core/quantization.h"
 #include "core/routing.h"
@@ -33,6 +34,8 @@ void assign(const Queue& queue, const core::Grouping& grouping);
 void quantize(const Queue& queue, const core::Quantization& job);
 void dequantize(const Queue& queue, const core::Matrix& matrix, int experts, float* out);
 void send(const Queue& queue, const core::Copies& copies);
+void post(const Queue& queue, const core::Post& job);
+void collect(const Queue& queue, const core::Collect& job);
 void read_probe(const Queue& queue, const std::byte* data, std::size_t bytes);
 
 }  // namespace octomoe::cuda
