@@ -5,6 +5,7 @@ from octomoe.activation import Activation
 from octomoe.checkpoint.loading import load
 from octomoe.experts import Experts, Plan, moe
 from octomoe.hybrid.experts import Hybrid
+from octomoe.hybrid.rebalancer import Rebalancer
 from octomoe.layer import Layer
 from octomoe.oracle import reference
 from octomoe.router import Router
@@ -23,6 +24,7 @@ __all__ = [
     "Norm",
     "Norms",
     "Plan",
+    "Rebalancer",
     "Router",
     "Sorted",
     "Weight",
