@@ -25,7 +25,8 @@ def test_a_models_block(caplog, monkeypatch, tmp_path, name):
             load_config=LoadConfig(),
             device_config=DeviceConfig(DEVICE),
         )
-    (line,) = (line for line in caplog.messages if line.startswith("octomoe"))
+    outcomes = ("octomoe takes", "octomoe leaves")
+    (line,) = (line for line in caplog.messages if line.startswith(outcomes))
     assert line.startswith("octomoe takes")
     block = model.model.layers[1].mlp
     routes_inside = block.topk.topk_config.output_format == TopKOutputFormat.BYPASSED

@@ -10,6 +10,7 @@ import torch
 
 from octomoe import _native
 from octomoe.compat._errors import CALL
+from octomoe.integrations import _budget
 from octomoe.weight import FIXED_SCALES
 
 TAKES = "octomoe takes %s: %s."
@@ -17,7 +18,7 @@ LEAVES = "octomoe leaves %s to the engine: %s."
 
 T = TypeVar("T")
 
-_HOPPER = 9
+_AMPERE, _HOPPER = 8, 9
 
 
 class Unsupported(Exception):
@@ -126,8 +127,12 @@ def leaving_if_refused() -> Iterator[None]:
 
 
 def check_device(is_cpu: bool, is_cuda: bool) -> None:
-    """On other GPUs than Hopper we have only general kernels, and the engine has tuned ones."""
-    if not is_cpu:
-        is_hopper = is_cuda and torch.cuda.get_device_capability()[0] == _HOPPER
-        leave_if(not is_hopper, "the device is neither a CPU nor a Hopper GPU")
-        leave_if(not _native.built_with_cuda(), "octomoe was built without CUDA")
+    """On other GPUs than Hopper the engine has tuned kernels, but none for a budget."""
+    if is_cpu:
+        return
+    major = torch.cuda.get_device_capability()[0] if is_cuda else 0
+    if _budget.gpu_bytes() is None:
+        leave_if(major != _HOPPER, "the device is neither a CPU nor a Hopper GPU")
+    else:
+        leave_if(major < _AMPERE, "the device is neither a CPU nor an NVIDIA GPU from Ampere on")
+    leave_if(not _native.built_with_cuda(), "octomoe was built without CUDA")

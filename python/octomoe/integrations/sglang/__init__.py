@@ -1,6 +1,6 @@
 """The SGLang plugin. SGLang calls `register` in each of its processes."""
 
-from octomoe.integrations import _plugins
+from octomoe.integrations import _budget, _plugins
 
 VARIABLE = "OCTOMOE_SGLANG"
 
@@ -15,7 +15,10 @@ def register() -> None:
     with _plugins.importing(VARIABLE, "SGLang 1.0"):
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+        from octomoe.integrations.sglang import offload
         from octomoe.integrations.sglang.layer import ask_for_logits, build_layer
 
     HookRegistry.register(_LAYER, build_layer, HookType.AROUND)
     HookRegistry.register(_MODEL, lambda model, *_, **__: ask_for_logits(model), HookType.AFTER)
+    if _budget.gpu_bytes() is not None:
+        offload.install()

@@ -1,11 +1,13 @@
 """Which of SGLang's layers run on octomoe, and how they are taken over."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import torch
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopKOutputFormat, is_expert_remapping_enabled
@@ -15,9 +17,9 @@ from sglang.srt.utils import is_cuda
 
 from octomoe.compat._description import Gating
 from octomoe.compat.sglang.config import gating_of
-from octomoe.integrations import _plugins
+from octomoe.integrations import _budget, _plugins
 from octomoe.integrations._plugins import leave_if
-from octomoe.integrations.sglang import weights
+from octomoe.integrations.sglang import offload, weights
 from octomoe.integrations.sglang.runner import Runner
 from octomoe.integrations.sglang.schemes import scheme_of
 
@@ -33,28 +35,38 @@ _BLOCKS_THAT_PASS_LOGITS = ("Qwen3MoeSparseMoeBlock", "GptOssSparseMoeBlock")
 def build_layer(init: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
     """Builds a FusedMoE, and takes it or says why not. A layer that is taken has an `octomoe`."""
 
+    device, has_budget = torch.empty(0).device, _budget.gpu_bytes() is not None
+    creating = _budget.creating_on_host if has_budget else contextlib.nullcontext
+
     def build() -> None:
         vars(layer).clear()
         init(layer, *args, **kwargs)
 
-    build()
-    name, is_changed = layer.layer_name or f"layer {layer.layer_id}", False
+    with creating():
+        build()
+    name, is_changed = layer.layer_name or f"layer {layer.layer_id}", has_budget
     try:
         _check(layer)
         scheme, gating = scheme_of(layer), _gating_of(layer.moe_runner_config)
         is_changed = True
         backends = current_moe_backends()
-        if backends.runner_backend.value not in _PLAIN_RUNNERS:  # SGLang's choice for this model.
-            plain = msgspec.structs.replace(backends, runner_backend=MoeRunnerBackend.AUTO)
-            with get_model().override(moe_backends=plain):
-                build()
-        weights.adapt(layer, scheme)
-        _take(layer, Runner(layer, scheme, gating))
+        with creating():
+            if backends.runner_backend.value not in _PLAIN_RUNNERS:  # SGLang's choice for a model.
+                plain = msgspec.structs.replace(backends, runner_backend=MoeRunnerBackend.AUTO)
+                with get_model().override(moe_backends=plain):
+                    build()
+            weights.adapt(layer, scheme)
+        if not has_budget:  # On the host they are zeros already.
+            weights.clear(layer, scheme)
+        runner = Runner(layer, scheme, gating)
+        _take(layer, runner)
     except _plugins.Unsupported as reason:
         if is_changed:
             build()
         summary.leaves(name, reason)
     else:
+        if has_budget:
+            runner.offload = offload.new_offload(layer, device)
         summary.takes(name, scheme)
 
 

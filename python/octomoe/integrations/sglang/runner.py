@@ -21,8 +21,11 @@ from torch import Tensor
 from octomoe._nan_codes import refuse_nan_experts
 from octomoe.compat._description import Gating, Stack
 from octomoe.experts import Experts, moe
+from octomoe.hybrid.experts import Hybrid
+from octomoe.integrations._budget import Offload
 from octomoe.integrations._plugins import Kept
 from octomoe.integrations.sglang import routing, weights
+from octomoe.integrations.sglang.offload import with_threads
 from octomoe.integrations.sglang.schemes import Scheme
 from octomoe.router import Router
 
@@ -37,6 +40,7 @@ class Runner:
         self._kept: Kept[Experts] = Kept()
         self._experts: Experts | None = None
         self._is_offloaded = offload.cpu_offload_gb > 0 or offload.offload_group_size > 0
+        self.offload: Offload | None = None  #: With `OCTOMOE_GPU_BYTES`.
         self._topk_config: Any = None
         self._router: Router | None = None
 
@@ -59,8 +63,10 @@ class Runner:
             num_experts=layer.num_experts,
         ).experts()
 
-    def experts(self) -> Experts:
-        """The same object, until a parameter is replaced."""
+    def experts(self) -> Any:
+        """An Experts, or under a budget a Hybrid: the same one, until a parameter is replaced."""
+        if self.offload and self.offload.is_split():
+            return self.offload.experts(self.describe)
         if self._experts is not None and torch.compiler.is_compiling():
             return self._experts
         if self._is_offloaded:  # Its weights visit the GPU for one call, and must not stay.
@@ -76,8 +82,12 @@ class Runner:
         return self._router
 
     def finish_loading(self) -> None:
-        weights.finish(self.layer, self.scheme)
-        refuse_nan_experts(self.experts(), f"octomoe: {self.layer.layer_name}")
+        with with_threads(self.offload):
+            weights.finish(self.layer, self.scheme)
+            refuse_nan_experts(self.describe(), f"octomoe: {self.layer.layer_name}")
+            if self.offload:
+                self.offload.mark_stale()
+            self.experts()
         # DeepEP sends FP8 unless it is told otherwise.
         is_fp8 = self.scheme.format == "fp8"
         self.layer.dispatcher.set_quant_config(
@@ -124,11 +134,15 @@ class Runner:
             "combine": not config.no_combine,
             "out": out,
         }
+        experts = self.experts()
         if router is not None:
-            logits, live_tokens = chosen.router_logits, chosen.num_token_non_padded
-            return moe(x, logits, router, self.experts(), live_tokens=live_tokens, **options)
+            logits, options["live_tokens"] = chosen.router_logits, chosen.num_token_non_padded
+            if not isinstance(experts, Hybrid):
+                return moe(x, logits, router, experts, **options)
+            return experts(x, *router(logits), **options)
         topk_weights = chosen.topk_weights if is_weighted else torch.ones_like(chosen.topk_weights)
-        return self.experts()(x, chosen.topk_ids, topk_weights, **options)
+        result: Tensor = experts(x, chosen.topk_ids, topk_weights, **options)
+        return result
 
     def _routed_scale(self, x: Tensor) -> float:
         """On a CPU, SGLang's models apply it themselves."""

@@ -36,12 +36,17 @@ def adapt(layer: Any, scheme: Scheme) -> None:
     elif scheme.format == "nvfp4":
         _adapt_nvfp4(layer, scheme)
     elif scheme.format == "fp8":
-        for data in _both(layer, scheme.data):
-            data.data.zero_()  # Some loaders have the layer checked for NaN before they load.
         if scheme.is_online:
             _load_unquantised(layer, scheme)
         elif scheme.block and layer.intermediate_size_per_partition % scheme.block[0]:
             _restore_blocks(layer, scheme)
+
+
+def clear(layer: Any, scheme: Scheme) -> None:
+    """Some loaders have the layer checked for NaN among its FP8 numbers before they load."""
+    if scheme.format in ("fp8", "nvfp4"):
+        for codes in _both(layer, scheme.data if scheme.format == "fp8" else scheme.scale):
+            codes.data.zero_()
 
 
 def finish(layer: Any, scheme: Scheme) -> None:
@@ -145,8 +150,6 @@ def _converting(loader: Loader, convert: Converter) -> Loader:
 def _adapt_nvfp4(layer: Any, scheme: Scheme) -> None:
     is_swapped = getattr(layer.quant_method, "load_up_proj_weight_first", False)
     leave_if(is_swapped, "SGLang loads up before gate for its NVFP4 runner")
-    for scale in _both(layer, scheme.scale):
-        scale.data.zero_()  # As for FP8's codes.
     if scheme.global_scale == "weight_global_scale":
         for overall in _both(layer, scheme.global_scale):
             overall.weight_loader = _converting(overall.weight_loader, multiplier)

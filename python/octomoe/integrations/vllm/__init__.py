@@ -2,7 +2,7 @@
 
 import logging
 
-from octomoe.integrations import _plugins
+from octomoe.integrations import _budget, _plugins
 
 VARIABLE = "OCTOMOE_VLLM"
 BACKEND = "octomoe"
@@ -14,6 +14,11 @@ def register() -> None:
     try:
         with _plugins.importing(VARIABLE, "vLLM 0.35 and 0.36"):
             from octomoe.integrations.vllm import choice, switch
+
+            if _budget.gpu_bytes() is not None:
+                from octomoe.integrations.vllm import offload
+
+                offload.install()
     except ImportError as error:
         if by_default:
             raise

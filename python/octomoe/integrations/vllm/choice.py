@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 from vllm.platforms import current_platform
 
 from octomoe.compat.vllm.config import gating_of
-from octomoe.integrations import _plugins
+from octomoe.integrations import _budget, _plugins
 from octomoe.integrations._plugins import leave_if
 from octomoe.integrations.vllm import BACKEND, VARIABLE, method, schemes, switch
 
@@ -61,7 +61,12 @@ def _ours(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
     formats = _LAYERS[name]
     leave_if(formats and scheme.format not in formats, f"{name} has its own loader for {scheme}")
     summary.takes(prefix, scheme)
-    return method.in_place_of(own, scheme, gating)
+    ours = method.in_place_of(own, scheme, gating)
+    if _budget.gpu_bytes() is not None:
+        from octomoe.integrations.vllm import offload  # It imports much of vLLM.
+
+        offload.attach(layer, ours)
+    return ours
 
 
 def _check(layer: Any, moe: Any) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
@@ -11,12 +12,13 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 
 from octomoe.experts import Experts
+from octomoe.hybrid.experts import Hybrid
 
 _Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 class _Kernel(mk.FusedMoEExpertsModular):
-    def __init__(self, experts: Callable[[], Experts], **arguments: Any) -> None:
+    def __init__(self, experts: Callable[[], Any], **arguments: Any) -> None:
         super().__init__(**arguments)
         self.experts = experts
 
@@ -27,10 +29,12 @@ class _Kernel(mk.FusedMoEExpertsModular):
 
     def _shapes(self, rows: int, top_k: int, out: tuple[int, ...]) -> _Shapes:
         """The first workspace is `out`'s memory. On the CPU we keep one of our own."""
-        experts = self.experts()
-        if not experts.down.data.is_cuda:
+        if torch.device(self.moe_config.device).type == "cpu":
             return (0,), (0,), out
-        size = experts.workspace_bytes(rows, top_k)
+        layer: Experts | Hybrid = self.experts()
+        on_gpu = layer.gpu_experts if isinstance(layer, Hybrid) else layer
+        # Hybrids that are given one workspace share their host memory too, so it is never empty.
+        size = 1 if on_gpu is None else on_gpu.workspace_bytes(rows, top_k)
         return (rows, out[-1]), (-(-size // self.moe_config.in_dtype.itemsize),), out
 
 

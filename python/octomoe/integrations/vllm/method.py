@@ -1,5 +1,6 @@
 """The quantisation methods that run a vLLM layer on octomoe."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -18,6 +19,7 @@ from vllm.v1.worker.workspace import current_workspace_manager
 from octomoe._nan_codes import refuse_nan_experts
 from octomoe.compat._description import Gating, Stack
 from octomoe.experts import Experts, moe
+from octomoe.integrations._budget import Offload, creating_on_host
 from octomoe.integrations._plugins import Kept
 from octomoe.integrations.vllm import routing, weights
 from octomoe.integrations.vllm.kernel import BatchedKernel, TokenKernel
@@ -38,6 +40,7 @@ class Method(FusedMoEMethodBase):
     supports_eplb = True
     is_monolithic = False
     moe_kernel: Any
+    offload: Offload | None = None  #: With `OCTOMOE_GPU_BYTES`.
 
     def adopt(self, scheme: Scheme, gating: Gating) -> None:
         self.scheme, self.gating = scheme, gating
@@ -51,6 +54,7 @@ class Method(FusedMoEMethodBase):
         config, self._runner = self.moe, runner
         self.is_monolithic = (
             config.dp_size == config.pcp_size == config.sp_size == 1
+            and self.offload is None
             and not get_current_vllm_config().aux_output_config.enable_return_routed_experts
             and routing.rule_of(runner.router) is not None
         )
@@ -73,6 +77,10 @@ class Method(FusedMoEMethodBase):
 
     def _start(self, layer: Any) -> None:
         """Has a bad layer refused now, rather than at its first call."""
+        if offload := self._split():
+            offload.mark_stale()
+            if offload.hybrid is None:  # In a reload, the parameters may now be temporary ones.
+                self.experts(layer)
         refuse_nan_experts(self._describe(layer), f"octomoe: {layer.layer_name}")
         if self.moe_kernel is None:
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
@@ -84,16 +92,25 @@ class Method(FusedMoEMethodBase):
                 experts_kwargs={"experts": functools.partial(self.experts, layer)},
             )
 
+    def _split(self) -> Offload | None:
+        return self.offload if self.offload and self.offload.is_split() else None
+
     def _describe(self, layer: Any) -> Experts:
+        gate_up, down = weights.matrices(layer, self.scheme)
+        table = layer.expert_map
         return Stack(
-            *weights.matrices(layer, self.scheme),
+            gate_up,
+            down,
             self.gating,
             self.scheme.precision,
-            expert_map=layer.expert_map,
+            expert_map=None if table is None else table.to(down.data.device),
             batch_invariant=self._batch_invariant,
         ).experts()
 
-    def experts(self, layer: Any) -> Experts:
+    def experts(self, layer: Any) -> Any:
+        """An Experts, or under a budget a Hybrid."""
+        if offload := self._split():
+            return offload.experts(lambda: self._describe(layer))
         tensors = (*layer._parameters.values(), layer.expert_map)
         return self._experts.get(tensors, lambda: self._describe(layer))
 
@@ -168,7 +185,8 @@ class OctomoeMethod(Method):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        weights.create(layer, self.scheme, num_experts, params_dtype, attributes)
+        with creating_on_host() if self.offload else contextlib.nullcontext():
+            weights.create(layer, self.scheme, num_experts, params_dtype, attributes)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._start(layer)
