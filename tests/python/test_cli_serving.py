@@ -7,11 +7,11 @@ import pytest
 import torch
 from rich.console import Console
 
-from octomoe.bench.serving import comparison
+from octomoe.bench.serving import budget, comparison
 from octomoe.bench.serving.comparison import Comparison, Figures, write_model
 from octomoe.checkpoint.files import Files
 from octomoe.checkpoint.storage import Storage
-from octomoe.cli.serving import table
+from octomoe.cli.serving import budget_table, table
 
 TEXT = {"num_hidden_layers": 3, "layer_types": ["a", "b", "c"], "eos_token_id": [1, 2, 3]}
 
@@ -101,3 +101,37 @@ def test_the_table_shows_gains_and_losses():
     assert "decode step, batch 1, ms 4.00 3.00 -25.0%" in lines
     assert "decode step, batch 64, ms 10.00 11.00 +10.0%" in lines
     assert "KV cache, GiB 1.00 2.00 +100.0%" in lines
+
+
+#: In the engine's place, under a budget. Its GPU's memory is its largest batch size.
+BUDGET_WORKER = """
+import json, os, pathlib, sys
+folder, way, result = pathlib.Path(sys.argv[1]), sys.argv[2], pathlib.Path(sys.argv[3])
+assert os.environ["OCTOMOE_GPU_BYTES"] == ("16" if way == "budget" else "")
+(folder / "expert_bytes.json").write_text("60")
+result.touch()
+sys.stdin.readline()
+ms = {"all_gpu": 4, "budget": 20, "cpu_offload": 70}[way]
+result.write_text(json.dumps(dict(
+    kernels={way: 2}, decode_ms=dict.fromkeys(sys.argv[5:], ms), prefill_ms=9, gpu_weight_bytes=20,
+    gpu_memory_bytes=int(sys.argv[-1]), logprobs={"decode": [-1, -3 - 0.04 * (way == "budget")]},
+    host=dict(threads=8, share=0.75, step_bytes=5, read_ms=12),
+)))
+"""
+
+
+@pytest.mark.parametrize(("gpu_memory", "fits"), [(80, True), (24, False)])
+def test_a_budget_is_compared_with_what_fits(tmp_path, monkeypatch, gpu_memory, fits):
+    monkeypatch.setattr(budget, "_WORKER", (sys.executable, "-c", BUDGET_WORKER))
+    monkeypatch.setenv("OCTOMOE_GPU_BYTES", "16")
+    (tmp_path / "config.json").write_text(json.dumps(TEXT))
+    result = budget.compare(Files(tmp_path), None, [gpu_memory], {}, print, gpu_bytes=16)
+    console = Console(width=130, record=True)
+    console.print(budget_table(result))
+    lines = [" ".join(line.split()) for line in console.export_text().splitlines()]
+    assert (
+        f"decode step, batch 1, ms {'4.00' if fits else 'does not fit'} 20.00 70.00 3.50x" in lines
+    )
+    assert ("step over that plus all-GPU's 1.25x" in lines) == fits
+    assert ("log-probabilities' error, decode 2.0%" in lines) == fits
+    assert json.loads(result.to_json())["expert_bytes"] == 60

@@ -58,7 +58,7 @@ def bench(
     quick: Annotated[
         bool,
         typer.Option(
-            "--quick", help="With --engine: start both at once, with your caches. Both must fit."
+            "--quick", help="With --engine: start the runs at once, with your caches. All must fit."
         ),
     ] = False,
     output: Annotated[
@@ -80,7 +80,7 @@ def bench(
 
     A model gives its shape, from its config.json alone. With no model or shape, it takes the
     first seven shapes on a GPU, and qwen3-30b on the CPU. With --engine, the whole model
-    generates, with random weights.
+    generates, with random weights, and under OCTOMOE_GPU_BYTES if that is set.
     """
     layers = options.layers(shape, experts, local_experts, top_k, hidden, intermediate, scales)
     if output is not None:

@@ -19,7 +19,8 @@ from vllm.v1.worker import workspace
 import octomoe as om
 from octomoe.bench import quantization
 from octomoe.bench.data import stacked_weights
-from octomoe.bench.serving.comparison import ENVIRONMENT, kernel_of
+from octomoe.bench.serving.comparison import kernel_of
+from octomoe.bench.serving.runs import ENVIRONMENT
 from octomoe.bench.shapes import Shape
 
 _MOST_TOKENS = 16384

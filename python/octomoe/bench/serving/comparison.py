@@ -3,17 +3,15 @@
 import contextlib
 import dataclasses
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from octomoe.bench import quantization
+from octomoe.bench.serving.runs import SHARING, Run, measure_in_turn
 from octomoe.checkpoint.files import Files
 
 FORMAT = "octomoe-serving-bench"
@@ -23,26 +21,11 @@ BATCHES = (1, 4, 16, 64, 256)
 #: Prefill is of this many prompts, of this many tokens each, in one step.
 PREFILL = (2, 4096)
 
-#: The engine stays on loopback, reports no usage, and runs in the process that times it.
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "OCTOMOE_VLLM": "0",
-}
-
 #: Each run has empty ones of its own, so that neither starts faster for coming second.
 _CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "DG_JIT_CACHE_DIR")
 
-#: For two engines on one GPU. With a size for the KV cache, the share is only checked to be free.
-_SHARING = {"kv_cache_memory_bytes": 8 << 30, "gpu_memory_utilization": 0.1}
-
 _WORKER = (sys.executable, "-m", f"{__package__}.vllm")
-_POLL_S = 0.2
 _LAYERS = "num_hidden_layers"
-_LOG_LINES = 30
 
 
 @dataclass(frozen=True)
@@ -123,61 +106,24 @@ def compare(
         figures: dict[str, Figures] = {}
         for backends in [("octomoe", "auto")] if quick else [("octomoe",), ("auto",)]:
             report(f"Starting vLLM with --moe-backend {' and '.join(backends)}. It takes minutes.")
-            runs = [_Run(stack, folder, backend, batches, quick=quick) for backend in backends]
-            while [run for run in runs if not run.has_started()]:  # Each may have failed.
-                time.sleep(_POLL_S)
-            figures |= {run.backend: run.measure() for run in runs}
+            runs = [_start(stack, folder, backend, batches, quick=quick) for backend in backends]
+            for backend, found in measure_in_turn(runs).items():
+                # With `quick`, the other engine and the caches had their say in these.
+                shared: dict[str, Any] = {"start_s": None, "kv_cache_bytes": None} if quick else {}
+                figures[backend] = Figures(**found | shared)
         return Comparison(machine, files.name, layers, figures["auto"], figures["octomoe"], format)
 
 
-class _Run:
-    """A process with the engine. `stack` ends it, if it is still there."""
-
-    def __init__(
-        self,
-        stack: contextlib.ExitStack,
-        folder: Path,
-        backend: str,
-        batches: Sequence[int],
-        *,
-        quick: bool,
-    ) -> None:
-        self.backend, self._quick = backend, quick
-        own = folder / backend
-        own.mkdir()
-        self._result, self._log = own / "figures.json", own / "log"
-        options = json.dumps(_SHARING if quick else {})
-        caches = {} if quick else {name: str(own / name) for name in _CACHES}
-        # It would spend minutes compiling dense kernels for batch sizes that never come.
-        warm_up = {"VLLM_DEEP_GEMM_WARMUP": "skip"}
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [*_WORKER, str(folder), backend, str(self._result), options, *map(str, batches)],
-                env=os.environ | ENVIRONMENT | caches | warm_up,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
-        stack.enter_context(self._process)
-        stack.callback(self._process.kill)
-
-    def has_started(self) -> bool:
-        if self._process.poll() is not None:
-            raise self._failure()
-        return self._result.exists()
-
-    def measure(self) -> Figures:
-        self._process.communicate(b"\n")
-        if self._process.returncode != 0:
-            raise self._failure()
-        figures = Figures(**json.loads(self._result.read_bytes()))
-        if self._quick:  # The other engine and the caches had their say in these.
-            return dataclasses.replace(figures, start_s=None, kv_cache_bytes=None)
-        return figures
-
-    def _failure(self) -> ValueError:
-        end = "\n".join(self._log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES:])
-        return ValueError(
-            f"vLLM failed with --moe-backend {self.backend}. If the model does not fit, pass "
-            f"--layers. Its log ends:\n{end}"
-        )
+def _start(
+    stack: contextlib.ExitStack, folder: Path, backend: str, batches: Sequence[int], *, quick: bool
+) -> Run:
+    return Run(
+        stack,
+        _WORKER,
+        folder,
+        backend,
+        batches,
+        options=SHARING if quick else {},
+        environment={} if quick else {name: str(folder / backend / name) for name in _CACHES},
+        failure=f"vLLM failed with --moe-backend {backend}.",
+    )

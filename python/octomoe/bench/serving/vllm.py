@@ -23,25 +23,41 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from octomoe.bench.serving.comparison import PREFILL, Figures, kernel_of
 from octomoe.bench.serving.weights import randomise
+from octomoe.hybrid import host, pinned
 
 _PROMPT_TOKENS = 32
 _SETTLING_STEPS = 8
-_TIMED_STEPS = 64
+TIMED_STEPS = 64
 _ROUNDS = 5
 
 
-class _RandomLoader(DummyModelLoader):
+class RandomLoader(DummyModelLoader):
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        on_host = [parameter for parameter in model.parameters() if parameter.is_cpu]
+        for parameter in on_host:  # vLLM would take minutes to draw them, on one core.
+            vars(parameter)["dummy_weight_value"] = 0
+        threads = torch.get_num_threads()
+        torch.set_num_threads(host.cores())
         super().load_weights(model, model_config)
-        randomise(model)
+        torch.set_num_threads(threads)
+        for parameter in (parameter for parameter in on_host if parameter.numel()):
+            parameter.data = pinned.pinned(parameter.data)
+        randomise(model, torch.device("cuda"))
 
 
 class Engine:
     """vLLM with its defaults, but for what would only lengthen the wait."""
 
-    def __init__(self, folder: Path, backend: str, batches: Sequence[int], **options: Any) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        backend: str,
+        batches: Sequence[int],
+        loader: type[RandomLoader] = RandomLoader,
+        **options: Any,
+    ) -> None:
         started = time.perf_counter()
-        register_model_loader("octomoe_random")(_RandomLoader)
+        register_model_loader("octomoe_random")(loader)
         self.llm = LLM(
             str(folder),
             moe_backend=backend,
@@ -83,20 +99,20 @@ class Engine:
         self.finish()
         return (time.perf_counter() - started) * 1e3
 
-    def decode_ms(self, batch: int) -> float:
+    def decode_ms(self, batch: int, steps: int = TIMED_STEPS) -> float:
         """The mean of steps in which the whole batch decodes."""
         settling = _SETTLING_STEPS + batch * _PROMPT_TOKENS // (PREFILL[0] * PREFILL[1])
-        self.submit(batch, _PROMPT_TOKENS, _TIMED_STEPS + 2 * settling)
+        self.submit(batch, _PROMPT_TOKENS, steps + 2 * settling)
         times = []
-        for _ in range(settling + _TIMED_STEPS):
+        for _ in range(settling + steps):
             self.llm.llm_engine.step()
             times.append(time.perf_counter())
         self.finish()
-        return (times[-1] - times[settling - 1]) * 1e3 / _TIMED_STEPS
+        return (times[-1] - times[settling - 1]) * 1e3 / steps
 
     def measure(self, batches: Sequence[int]) -> Figures:
         return Figures(
-            self.llm.apply_model(_kernels)[0],
+            self.llm.apply_model(kernels)[0],
             {
                 str(batch): statistics.median(self.decode_ms(batch) for _ in range(_ROUNDS))
                 for batch in batches
@@ -111,7 +127,7 @@ def _kv_cache_bytes(worker: Any) -> int:
     return int(worker.cache_config.kv_cache_memory_bytes or worker.available_kv_cache_memory_bytes)
 
 
-def _kernels(model: torch.nn.Module) -> dict[str, int]:
+def kernels(model: torch.nn.Module) -> dict[str, int]:
     layers = (module for module in model.modules() if isinstance(module, RoutedExperts))
     return dict(collections.Counter(map(kernel_of, layers)))
 

@@ -21,17 +21,20 @@ _STEP = 1 << 26
 
 
 @torch.no_grad()
-def randomise(model: torch.nn.Module) -> None:
+def randomise(model: torch.nn.Module, device: torch.device) -> None:
     """Fills the matrices, their scales, zero points and biases, and the norms.
 
-    A parameter's values follow from its name, so each back end gets the same model.
+    A parameter's values follow from its name, so each back end gets the same model. They are
+    drawn on `device`, wherever it lies.
     """
     for path, module in model.named_modules():
         parameters = dict(module.named_parameters(recurse=False))
         largest = max(parameters.values(), key=torch.numel, default=torch.empty(0))
         scale = 2.0 ** round(math.log2(_DEVIATION / _CODES.get(largest.dtype, 1)))
         for name, parameter in parameters.items():
-            _fill(f"{path}.{name}", name, parameter.data, scale)
+            values = parameter.data.to(device)
+            _fill(f"{path}.{name}", name, values, scale)
+            parameter.data.copy_(values)
 
 
 def _fill(path: str, name: str, tensor: Tensor, scale: float) -> None:
