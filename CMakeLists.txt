@@ -35,6 +35,8 @@ target_sources(octomoe PRIVATE
   src/api/c.cpp
   src/api/experts.cpp
   src/api/hybrid/call.cpp
+  src/api/hybrid/eager.cpp
+  src/api/hybrid/helpers.cpp
   src/api/hybrid/job.cpp
   src/api/hybrid/mailbox.cpp
   src/api/hybrid/server.cpp

@@ -39,7 +39,7 @@ struct HostSide {
   std::shared_ptr<const Experts> experts;
   std::span<std::int64_t> uses{};  ///< Counts each id, and last the tokens. It may be empty.
   int threads = 1;
-  double patience_s = 0;          ///< How long a graph waits for a small batch before it fails.
+  double patience_s = 0;          ///< How long a stream waits for a small batch before it fails.
   std::shared_ptr<void> owner{};  ///< Of the memory above. A graph keeps it.
 };
 

@@ -1,66 +1,23 @@
-// Threads that help one of the library's own with a layer.
-//
-// OpenMP would give that thread a second team beside PyTorch's. With more threads than cores, both
-// teams would then sleep after every region, and take tens of microseconds to wake.
+// Threads that run a layer in the place of a plain OpenMP region.
 #pragma once
 
-#include <atomic>
-#include <chrono>
-#include <cstdint>
 #include <functional>
-#include <thread>
-#include <vector>
 
 namespace octomoe {
 
 class Crew {
  public:
-  /// How long a thread spins after its last work. It outlasts the gap between a model's steps.
-  static constexpr std::chrono::milliseconds kAwake{20};
+  /// Does tasks until none is left to claim, and never throws. It gives false if it could not
+  /// start.
+  using Work = std::function<bool()>;
 
   Crew() = default;
   Crew(const Crew&) = delete;
   Crew& operator=(const Crew&) = delete;
-  ~Crew();
+  virtual ~Crew() = default;
 
   /// Calls `work` on this thread and on up to `threads - 1` others, and returns when they all have.
-  /// A helper that comes after this thread's call has returned is left out, and not waited for.
-  /// One thread at a time calls this, and `work` must not throw.
-  void run(int threads, const std::function<void()>& work);
-
-  /// Spins until is_done(), and gives false if `kAwake` passes first.
-  template <class Test>
-  static bool spin_until(Test is_done) {
-    constexpr int kPolls = 256;  // Between two offers of the core to other threads.
-    const auto end = std::chrono::steady_clock::now() + kAwake;
-    do {
-      for (int poll = 0; poll < kPolls; ++poll) {
-        if (is_done()) return true;
-#ifdef __x86_64__
-        __builtin_ia32_pause();
-#endif
-      }
-      std::this_thread::yield();
-    } while (std::chrono::steady_clock::now() < end);
-    return false;
-  }
-
-  /// Lets this thread, and those that it starts, use all of the process's cores, even if OpenMP has
-  /// bound the thread that started it to one. Returns their number.
-  static int unbind();
-
- private:
-  static constexpr int kOpen = 1 << 30;
-
-  void rouse();
-  void help(int index, std::uint32_t seen);
-
-  alignas(64) std::atomic<std::uint32_t> round_ = 0;  ///< The helpers wait for it to change.
-  std::atomic<bool> is_ending_ = false;
-  std::atomic<int> wanted_ = 0;  ///< Helpers.
-  const std::function<void()>* work_ = nullptr;
-  alignas(64) std::atomic<int> inside_ = 0;  ///< The helpers at work, and kOpen if more may join.
-  std::vector<std::thread> helpers_;
+  virtual void run(int threads, const Work& work) = 0;
 };
 
 }  // namespace octomoe

@@ -299,7 +299,9 @@ void run_layer(const Engine& engine, const core::Layer& layer, const core::Batch
   core::Arena arena(workspace);
   Chunk chunk{engine, layer, batch, threads, {arena, layer, batch.tokens, batch.top_k}};
   const auto work = [&chunk] {  // A thread without scratch leaves its tasks to the rest.
-    if (Scratch* scratch = thread_scratch()) Worker(chunk, *scratch).run();
+    Scratch* scratch = thread_scratch();
+    if (scratch != nullptr) Worker(chunk, *scratch).run();
+    return scratch != nullptr;
   };
   if (crew != nullptr) return crew->run(threads, work);
 #pragma omp parallel num_threads(threads)

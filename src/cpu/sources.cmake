@@ -1,6 +1,5 @@
 target_sources(octomoe PRIVATE
   src/cpu/backend.cpp
-  src/cpu/crew.cpp
   src/cpu/isa.cpp
   src/cpu/layer.cpp
   src/cpu/link.cpp

@@ -1,13 +1,14 @@
 // One call of a Hybrid. Eager and captured calls queue the same work, and differ in who runs the
 // host's part: the caller at once, or the server at each replay.
+#include <functional>
 #include <tuple>
 
 #include "api/dispatch.h"
+#include "api/hybrid/eager.h"
 #include "api/hybrid/job.h"
 #include "api/hybrid/server.h"
 #include "api/internal.h"
 #include "core/checks/batch.h"
-#include "cpu/crew.h"
 
 namespace octomoe::api {
 namespace {
@@ -62,19 +63,24 @@ void run_hybrid(const HybridCall& call, const Context& context) {
   const std::shared_ptr<void> service = call.is_captured ? serve(job) : nullptr;
   if (service) link.give_to_graph(service, device, context);
 
-  link.post(job->post(), device, context, max_sms);
-  if (gpu != nullptr) {
+  const auto run_gpu = [&] {
+    if (gpu == nullptr) return;
     const Scratch given = [&](std::size_t /*bytes*/) { return workspace; };
     run(*gpu, call.x, call.ids, call.weights, sums, given, call.options, context);
+  };
+  const auto collect = [&] {
+    const core::Array own{sums.data, layer.hidden(), 1, DType::fp32};
+    link.collect(job->collect(gpu != nullptr ? own : batch.add), device, context, max_sms);
+  };
+  link.post(job->post(), device, context, max_sms);
+  if (call.is_captured) {
+    run_gpu();
+    collect();
+  } else {
+    const EagerSteps steps{std::ref(run_gpu), std::ref(collect),
+                           [&] { link.check(device, context); }};
+    run_eagerly(*job, steps, call.host_workspace, call.between_chunks);
   }
-  if (!call.is_captured) {
-    while (!Crew::spin_until([&] { return job->has_arrived(); })) link.check(device, context);
-    job->answer(job->run(call.host_workspace,
-                         {.threads = call.host.threads, .between_chunks = call.between_chunks}));
-  }
-  const core::Array base =
-      gpu != nullptr ? core::Array{sums.data, layer.hidden(), 1, DType::fp32} : batch.add;
-  link.collect(job->collect(base), device, context, max_sms);
 }
 
 }  // namespace octomoe::api

@@ -5,11 +5,15 @@
 #include <span>
 #include <utility>
 
+#include "cpu/backend.h"
+
 namespace octomoe::api {
 namespace {
 
 /// A part of a post has about this much of x: what a block copies in one round.
 constexpr std::int64_t kPartBytes = 16 << 10;
+
+constexpr int kShortSlots = 256;
 
 /// The patience is for this many products of a weight and an input, and grows with more.
 constexpr double kPatientProducts = 3e10;
@@ -59,6 +63,14 @@ core::Collect HostJob::collect(const core::Array& base) const {
           .sums = sums_,
           .signals = post_.signals,
           .patience_ns = static_cast<std::int64_t>(std::min(patience_ns, kMostPatienceNs))};
+}
+
+bool HostJob::is_short() const {
+  const core::Batch& batch = post_.batch;
+  return batch.slots() <= kShortSlots &&
+         batch.tokens <= cpu::backend()
+                             .plan(side_.experts->layer(), batch.tokens, batch.top_k, {})
+                             .chunk_tokens;
 }
 
 bool HostJob::has_arrived() const {

@@ -21,6 +21,9 @@ class HostJob {
   [[nodiscard]] core::Collect collect(const core::Array& base) const;
   [[nodiscard]] int threads() const { return side_.threads; }
 
+  /// Whether it is one chunk, and so little work that launching the GPU's is a part worth hiding.
+  [[nodiscard]] bool is_short() const;
+
   [[nodiscard]] bool has_arrived() const;
 
   /// Runs the host's experts on the inputs that have arrived.

@@ -18,7 +18,7 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/crew.h"
+#include "api/hybrid/helpers.h"
 
 namespace octomoe::api {
 namespace {
@@ -49,9 +49,9 @@ class Server {
   [[noreturn]] void work() {
     pthread_setname_np(pthread_self(), "octomoe-server");
     // The program's own thread usually spins while it waits for the GPU.
-    most_threads_ = std::max(Crew::unbind() - 1, 1);
+    most_threads_ = std::max(Helpers::unbind() - 1, 1);
     while (true) {
-      if (Crew::spin_until([&] { return serve_one(); })) continue;
+      if (Helpers::spin_until([&] { return serve_one(); })) continue;
       while (!serve_one()) std::this_thread::sleep_for(kNap);
     }
   }
@@ -101,7 +101,7 @@ class Server {
   }
 
   // Only the thread itself uses these.
-  Crew crew_;
+  Helpers crew_;
   std::vector<core::Signals*> watched_;
   std::vector<std::byte> scratch_;
   int most_threads_ = 1;

@@ -1,4 +1,4 @@
-#include "cpu/crew.h"
+#include "api/hybrid/helpers.h"
 
 #include <omp.h>
 #include <pthread.h>
@@ -6,17 +6,17 @@
 
 #include <iterator>
 
-namespace octomoe {
+namespace octomoe::api {
 
-Crew::~Crew() {
+Helpers::~Helpers() {
   is_ending_ = true;
   rouse();
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void Crew::run(int threads, const std::function<void()>& work) {
+void Helpers::run(int threads, const Work& work) {
   while (std::ssize(helpers_) < threads - 1) {
-    helpers_.emplace_back(&Crew::help, this, static_cast<int>(helpers_.size()), round_.load());
+    helpers_.emplace_back(&Helpers::help, this, static_cast<int>(helpers_.size()), round_.load());
   }
   wanted_ = threads - 1;
   work_ = &work;
@@ -28,12 +28,12 @@ void Crew::run(int threads, const std::function<void()>& work) {
   }
 }
 
-void Crew::rouse() {
+void Helpers::rouse() {
   ++round_;
   round_.notify_all();
 }
 
-void Crew::help(int index, std::uint32_t seen) {
+void Helpers::help(int index, std::uint32_t seen) {
   pthread_setname_np(pthread_self(), "octomoe-crew");
   while (!is_ending_) {
     if (index >= wanted_ || !spin_until([&] { return round_ != seen; })) round_.wait(seen);
@@ -44,7 +44,7 @@ void Crew::help(int index, std::uint32_t seen) {
   }
 }
 
-int Crew::unbind() {
+int Helpers::unbind() {
   cpu_set_t cores;
   CPU_ZERO(&cores);
   for (int place = 0; place < omp_get_num_places(); ++place) {
@@ -57,4 +57,4 @@ int Crew::unbind() {
   return CPU_COUNT(&cores);
 }
 
-}  // namespace octomoe
+}  // namespace octomoe::api
