@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import vllm_checkpoints
 import vllm_generate
@@ -23,17 +24,19 @@ MODELS = {"qwen3_fp8": 0.08, "gpt_oss_mxfp4": 0.03, "deepseek_int4": 0.03, "gran
 SHARE = 0.85
 
 
-def generate(folder, backend):
-    result, log = folder / f"{backend}.pt", folder / f"{backend}.log"
+def generate(folder, backend, budget=""):
+    result, log = folder / f"{backend}{budget}.pt", folder / f"{backend}{budget}.log"
     command = [sys.executable, vllm_generate.__file__, folder, backend, result]
     environment = os.environ | {"OCTOMOE_VLLM": "", "HF_HUB_OFFLINE": "1"}
     environment["VLLM_CACHE_ROOT"] = str(folder / "cache")
+    environment["OCTOMOE_GPU_BYTES"] = budget
     with log.open("w") as file:
         run = subprocess.run(command, env=environment, stdout=file, stderr=file, timeout=1800)
     text = log.read_text()
     assert run.returncode == 0, text[-5000:]
     assert text.count("octomoe takes") == (backend == "octomoe")
     assert "octomoe leaves" not in text
+    assert ("of experts on the host" in text) == bool(budget)
     assert "Capturing CUDA graphs" in text
     return torch.load(result)
 
@@ -54,3 +57,13 @@ def test_log_probabilities_match_unless_an_expert_is_wrong(tmp_path, model):
     for phase, expected in own.items():
         assert error_of(ours[phase], expected) < MODELS[model], phase
     assert error_of(spoilt["prefill"], own["prefill"]) > MODELS[model]
+
+
+def test_log_probabilities_under_a_budget_match_the_all_gpu_runs(tmp_path):
+    vllm_checkpoints.gpt_oss_mxfp4(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    size = sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name)
+    with ThreadPoolExecutor(2) as pool:
+        whole, split = pool.map(generate, [tmp_path] * 2, ["octomoe"] * 2, ["", str(size // 3)])
+    for phase, expected in whole.items():
+        assert error_of(split[phase], expected) < MODELS["gpt_oss_mxfp4"], phase
