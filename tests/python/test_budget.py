@@ -117,6 +117,8 @@ def test_a_graph_sees_swaps_and_then_a_reload(device, budget):
     assert_right(case, replay())
     assert torch.equal(layer.w2_weight, case.experts.down.data.cpu())
 
+    with torch.inference_mode():  # As SGLang's memory saver leaves it.
+        hybrid.gpu_experts.expert_map.zero_()
     case.experts = bf16_case(device).experts
     layer.load(case)
     _budget.step()

@@ -7,7 +7,6 @@ captured graphs stay valid, and a state dict or a pickle is right at any time be
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from octomoe._subset import places_of
 from octomoe.hybrid import policy, slices, use
@@ -70,11 +69,6 @@ class Follower:
                 on_gpu[slot].copy_(on_host[place], non_blocking=True)
                 if leaving is not None:
                     on_host[place].copy_(leaving, non_blocking=True)
-        _write(gpu.expert_map, slots)
-        _write(host.expert_map, places)
+        slices.write_map(gpu, slots)
+        slices.write_map(host, places)
         slices.wait_for(gpu)
-
-
-def _write(table: Tensor | None, places: dict[int, int]) -> None:
-    assert table is not None
-    table.copy_(slices.table_of(places, len(table), torch.device("cpu")))

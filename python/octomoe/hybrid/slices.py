@@ -48,6 +48,13 @@ def table_of(places: Mapping[int, int], total: int, device: torch.device) -> Ten
     return torch.tensor(table, dtype=torch.int32, device=device)
 
 
+def write_map(experts: Experts, places: Mapping[int, int]) -> None:
+    """In place, for the graphs that read it."""
+    table = experts.expert_map
+    assert table is not None
+    table.copy_(table_of(places, len(table), torch.device("cpu")))
+
+
 def wait_for(experts: Experts) -> None:
     """Until their device has done all that it was given, on any stream."""
     if experts.down.data.is_cuda:

@@ -171,13 +171,15 @@ class Offload:
 
     @torch.inference_mode()
     def refresh(self) -> None:
-        """Copies the resident experts to the GPU again."""
+        """Writes all of the GPU's side again, which an engine may have discarded as it slept."""
         if self.hybrid is None:
             return
         if (gpu := self.hybrid.gpu_experts) is not None:
-            slots = places_of(gpu)
-            homes = [self._homes[expert] for expert in sorted(slots, key=slots.__getitem__)]
             slices.wait_for(gpu)
+            on_host = places_of(self.hybrid.cpu_experts)
+            resident = [e for e, home in enumerate(self._homes) if home >= 0 and e not in on_host]
+            slices.write_map(gpu, {expert: slot for slot, expert in enumerate(resident)})
+            homes = [self._homes[expert] for expert in resident]
             slices.copy_into(gpu, self.hybrid.cpu_experts, homes, wait=False)
             slices.wait_for(gpu)
         self._is_stale = False
