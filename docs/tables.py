@@ -62,10 +62,35 @@ def serving(files: list[Record]) -> Lines:
     ]
 
 
+def budget(files: list[Record]) -> Lines:
+    def column(results: Record) -> dict[str, str]:
+        whole, ours, theirs = (
+            [*results[run]["decode_ms"].values(), results[run]["prefill_ms"]]
+            for run in ("all_gpu", "budget", "cpu_offload")
+        )
+        batches = (f"Decode, batch {batch}" for batch in results["budget"]["decode_ms"])
+        sizes = (results[key] / 2**30 for key in ("gpu_bytes", "expert_bytes"))
+        cells = {"Experts on the GPU": "{:.0f} of {:.0f} GiB".format(*sizes)}
+        for step, a, b, c in zip(
+            [*batches, "Prefill, 8,192 tokens"], whole, ours, theirs, strict=True
+        ):
+            cells[f"{step}: all on the GPU"] = f"{a:,.1f} ms"
+            cells[f"{step}: **under the budget**"] = f"**{b:,.1f} ms**"
+            cells[f"{step}: `--cpu-offload-gb`"] = f"{c:,.1f} ms"
+        cells["Batch 1: merely reading the host's experts"] = f"{results['host']['read_ms']:.1f} ms"
+        errors = (f"{error:.1%}" for error in results["logprob_error"].values())
+        return cells | {"Log-probabilities' error: prefill, decode": ", ".join(errors)}
+
+    columns = [column(results) for results in files]
+    heading = ["Figure", *(results["model"].partition("/")[2] for results in files)]
+    return [heading, *([name, *(own[name] for own in columns)] for name in columns[0])]
+
+
 KINDS: dict[str, Callable[[list[Record]], Lines]] = {
     "times": functools.partial(layers, time),
     "speed-ups": functools.partial(layers, speed_up),
     "serving": serving,
+    "budget": budget,
 }
 
 
@@ -85,5 +110,5 @@ def with_tables(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in (DOCS / "performance.md", DOCS.parent / "README.md"):
+    for path in (DOCS / "performance.md", DOCS / "hybrid.md", DOCS.parent / "README.md"):
         path.write_text(with_tables(path.read_text(encoding="utf-8")), encoding="utf-8")
