@@ -28,6 +28,7 @@ class CudaBackend final : public core::Backend {
     switch (static_cast<Pipeline>(choice.variant)) {
       case Pipeline::stream: return stream::run(queue, layer, batch, workspace);
       case Pipeline::general: return general::run(queue, layer, batch, workspace);
+      case Pipeline::staged: return general::run_staged(queue, layer, batch, workspace);
       case Pipeline::wgmma: return sm90::run(queue, layer, batch, choice, workspace);
     }
   }

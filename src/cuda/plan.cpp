@@ -16,6 +16,7 @@ constexpr const char* kTuned = "as tuned";
 struct Workhorse {
   Precision precision;
   const char* obstacle;  ///< Why that is the general pipeline, or null if it is wgmma's.
+  bool staged = false;   ///< Whether the general pipeline has its staged GEMM.
 };
 
 /// Whether the planner is to round activations to 8 bits. A model with four-bit weights was seldom
@@ -35,7 +36,9 @@ bool chooses_a8(const core::Layer& layer, std::int64_t slots) {
 Workhorse workhorse(const core::Layer& layer, const Gpu& gpu, std::int64_t slots) {
   const Precision asked = layer.precision == Precision::a8 ? Precision::a8 : Precision::a16;
   if (gpu.arch != Arch::sm90 || gpu.shared_bytes < sm90::kSharedBytes) {
-    return {asked, "the GPU is no Hopper, or OCTOMOE_GPU_ISA is sm80"};
+    const char* obstacle = general::staged_obstacle(layer);
+    if (obstacle != nullptr) return {asked, obstacle};
+    return {asked, "the GPU is no Hopper, or OCTOMOE_GPU_ISA is sm80", true};
   }
   if (chooses_a8(layer, slots) && sm90::obstacle(layer, Precision::a8) == nullptr) {
     return {Precision::a8, nullptr};
@@ -62,7 +65,9 @@ bool decode_is_as_fast(const core::Layer& layer, const Workhorse& other, int tok
       other.obstacle == nullptr) {
     return false;
   }
-  const int mean = tokens <= 16 ? 4 : 2;
+  // Within 99 KB, that many slots leave them too narrow a group, or too few warps for four bits.
+  const bool is_cramped = other.staged && core::facts_of(layer.down.format).bits != 8;
+  const int mean = tokens <= 16 ? 4 : is_cramped ? 1 : 2;
   return slots <= std::min<std::int64_t>(256, mean * layer.subset.total);
 }
 
@@ -102,13 +107,14 @@ core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_
             .variant = static_cast<int>(Pipeline::stream),
             .tuning = {.decode = true}};
   }
-  const auto [precision, obstacle] = other;
+  const auto [precision, obstacle, staged] = other;
   if (obstacle != nullptr) {
-    return {.kernel = general::is_fp32(layer) ? "general_fp32" : "general_mma",
+    const char* plain = general::is_fp32(layer) ? "general_fp32" : "general_mma";
+    return {.kernel = staged ? "sm80_mma" : plain,
             .reason = obstacle,
             .precision = precision,
             .chunk_tokens = equal_chunks(tokens, general::max_chunk_tokens(layer, top_k)),
-            .variant = static_cast<int>(Pipeline::general)};
+            .variant = static_cast<int>(staged ? Pipeline::staged : Pipeline::general)};
   }
   const int chunk_tokens = equal_chunks(tokens, sm90::max_chunk_tokens(layer, precision, top_k));
   const sm90::Choices choices =
@@ -125,7 +131,7 @@ core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_
 std::size_t workspace_bytes(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k) {
   const auto chunk = [&](int most) { return std::min(tokens, most); };
   const auto bytes_for = [&](std::int64_t slots) {
-    const auto [precision, obstacle] = workhorse(layer, gpu, slots);
+    const auto [precision, obstacle, staged] = workhorse(layer, gpu, slots);
     return obstacle != nullptr ? general::workspace_bytes(
                                      layer, chunk(general::max_chunk_tokens(layer, top_k)), top_k)
                                : sm90::workspace_bytes(

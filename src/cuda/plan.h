@@ -12,7 +12,7 @@
 namespace octomoe::cuda {
 
 /// The values of core::Choice::variant.
-enum class Pipeline : std::uint8_t { stream, wgmma, general };
+enum class Pipeline : std::uint8_t { stream, wgmma, general, staged };
 
 core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k,
                   const Tuning& tuning);

@@ -42,6 +42,7 @@ generate_wgmma("${PROJECT_BINARY_DIR}/generated/cuda/ptx/wgmma_shapes.cuh" 16 32
 
 # These also serve other GPUs than Hopper: Ampere and Ada directly, and later ones through PTX.
 set(octomoe_portable_kernels
+  src/cuda/general/combine.cu
   src/cuda/general/pipeline.cu
   src/cuda/ops/handover.cu
   src/cuda/ops/logits.cu
@@ -58,6 +59,7 @@ target_sources(octomoe PRIVATE
   $<TARGET_OBJECTS:octomoe_cuda_planner>
   ${octomoe_portable_kernels}
   src/cuda/backend.cpp
+  src/cuda/general/staged/pipeline.cpp
   src/cuda/link.cpp
   src/cuda/runtime.cpp
   src/cuda/sm90/pipeline.cpp

@@ -7,8 +7,10 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "cuda/formats/lane_scales.h"
+#include "cuda/general/plan.h"
 #include "cuda/sm90/plan.h"
 #include "cuda/sm90/stage_layout.h"
 
@@ -83,9 +85,27 @@ TEST(GpuPlan, EveryFormatHasAFastKernelForFewTokensAndForMany) {
     EXPECT_EQ(planned(layer, 4096), "sm90_wgmma a16");
     for (const Gpu& gpu : {kA100, kRtx4090}) {
       EXPECT_EQ(planned(layer, 1, gpu), "decode_mma a16");
-      EXPECT_EQ(planned(layer, 4096, gpu), "general_mma a16");
+      EXPECT_EQ(planned(layer, 4096, gpu), "sm80_mma a16");
     }
   }
+}
+
+TEST(GpuPlan, OtherGpusRoundActivationsOnlyWhenTheyMust) {
+  for (const Precision precision : {Precision::automatic, Precision::fast})
+    EXPECT_EQ(planned(layer_of(kFp8, precision), 4096, kRtx4090), "sm80_mma a16");
+  EXPECT_EQ(planned(layer_of(kFp8, Precision::a8), 1, kRtx4090), "general_fp32 a8");
+}
+
+TEST(GpuPlan, OtherGpusNameWhatKeepsALayerOnThePlainKernel) {
+  const core::Choice choice = plan(layer_of(kFp8, Precision::a16, 130), kRtx4090, 4096, kTopK, {});
+  EXPECT_STREQ(choice.kernel, "general_mma");
+  EXPECT_NE(std::string(choice.reason).find("aligned words"), std::string::npos);
+}
+
+TEST(GpuPlan, BatchInvarianceKeepsOneKernelOnOtherGpus) {
+  core::Layer layer = layer_of(kMxfp4, Precision::a16);
+  layer.batch_invariant = true;
+  for (const int tokens : {1, 4096}) EXPECT_EQ(planned(layer, tokens, kRtx4090), "sm80_mma a16");
 }
 
 TEST(GpuPlan, FourBitWeightsGet8BitActivationsOnlyWhenAsked) {
@@ -124,6 +144,21 @@ TEST(GpuPlan, AWorkspaceServesEverySmallerBatch) {
       const std::size_t bytes = workspace_bytes(layer, kH100, tokens, kTopK);
       EXPECT_GE(bytes, before) << tokens;
       before = bytes;
+    }
+  }
+}
+
+TEST(GpuPlan, TheOrderHasRoomForTheStagedTiles) {
+  core::Layer layer = layer_of(kFp8, Precision::a16, 128, 128);
+  for (const int experts : {1, 2, 3, 5}) {
+    layer.subset.total = layer.subset.count = experts;
+    for (int tokens = 1; tokens < 400; ++tokens) {
+      std::vector<std::byte> memory(general::workspace_bytes(layer, tokens, 1));
+      core::Arena arena(memory.data());
+      const core::Sorting sorting = general::Buffers(arena, layer, tokens, 1).sorting;
+      ASSERT_GE(sorting.starts - sorting.order,
+                core::Sorting::length(tokens, experts, general::staged_tile_rows(layer, tokens, 1)))
+          << tokens << " tokens of " << experts << " experts";
     }
   }
 }

@@ -15,7 +15,7 @@ from variants import VARIANTS
 
 ONE_FOR_EACH_PIPELINE = pytest.mark.parametrize("tokens", [2, 600])
 #: The kernel for aligned weights and more rows than the decode kernels take.
-WORKHORSES = {"sm90": "sm90_wgmma", "sm80": "general_mma"}
+WORKHORSES = {"sm90": "sm90_wgmma", "sm80": "sm80_mma"}
 
 
 @pytest.fixture(params=WORKHORSES)
@@ -184,7 +184,9 @@ def test_every_tile_of_every_format(cuda, name, precision, layout, counts):
 def test_every_tile_on_sm80(cuda, monkeypatch, name, layout, counts):
     monkeypatch.setenv("OCTOMOE_GPU_ISA", "sm80")
     case = case_with_rows(Backend(cuda, "a16"), name, layout, counts)
-    expected = "decode_mma" if sum(counts) <= 10 else "general_mma"
+    expected = (
+        "decode_mma" if sum(counts) <= 10 else "general_mma" if name == "fp16" else "sm80_mma"
+    )
     if name == "nvfp4" and len(counts) % 2:
         expected = "general_mma"
     assert case.experts.explain(sum(counts), 1).kernel == expected
@@ -201,6 +203,20 @@ def test_decode_fits_99_kb_on_sm80(cuda, monkeypatch, name, tokens):
     case.experts = case.experts._with_tuning(Entry(1, 4, decode=True))
     assert case.experts.explain(tokens, 4).kernel == "decode_mma"
     assert_right(case)
+
+
+@pytest.mark.parametrize("tokens", [40, 100, 400])
+@pytest.mark.parametrize("name", ["bf16", "fp8", "int4_packed_zeros", "mxfp4", "nvfp4"])
+def test_one_ring_through_every_tile_on_sm80(cuda, monkeypatch, name, tokens):
+    """One block takes all the items, and those of down are a single step each."""
+    monkeypatch.setenv("OCTOMOE_GPU_ISA", "sm80")
+    sizes = {"experts": 10, "hidden": 1056, "intermediate": 32}
+    case = make_case(Backend(cuda, "a16"), tokens=tokens, **sizes, **FAST_FORMATS[name])
+    result = case.run()
+    case.change_experts(max_sms=1)
+    assert case.experts.explain(tokens, 2).kernel == "sm80_mma"
+    assert torch.equal(case.run(), result)
+    assert_right(case, result)
 
 
 @FAST_PATHS

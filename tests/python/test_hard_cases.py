@@ -97,7 +97,7 @@ def assert_on_a_fast_kernel(backend, case):
     kernel = case.experts.explain(*case.ids.shape).kernel
     if backend.device == "cuda" and not (backend.isa == "sm80" and case.a8):
         decodes = len(case.x) == 2 and not case.a8
-        larger = "general_mma" if backend.isa == "sm80" else "sm90_wgmma"
+        larger = "sm80_mma" if backend.isa == "sm80" else "sm90_wgmma"
         assert kernel == ("decode_mma" if decodes else larger)
 
 

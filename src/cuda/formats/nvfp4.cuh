@@ -45,9 +45,6 @@ struct Codec<core::Nvfp4> {
       return mul_bf16x2(e2m1_pair(words, index), core::bit_cast<std::uint32_t>(scale));
     }
 
-    /// Makes the first pairs those of the lane's second 16 columns.
-    __device__ __forceinline__ void skip_half() { scales_ = __high2bfloat162(scales_); }
-
    private:
     __nv_bfloat162 scales_;
   };

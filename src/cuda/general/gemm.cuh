@@ -1,4 +1,4 @@
-// Either GEMM of the general pipeline.
+// Either GEMM of the general pipeline, for any weights. staged/ has a faster one for aligned ones.
 //
 //   gate/up  h[slot, :] = act(x[token] * gate[e]^T, x[token] * up[e]^T)
 //   down     partials[slot, :] = h[slot] * down[e]^T

@@ -10,7 +10,12 @@
 
 namespace octomoe::cuda::general {
 
+/// With the plain GEMM of gemm.cuh.
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
          std::byte* workspace);
+
+/// With staged/gemm.cuh, for a layer that has no staged_obstacle().
+void run_staged(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
+                std::byte* workspace);
 
 }  // namespace octomoe::cuda::general

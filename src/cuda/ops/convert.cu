@@ -23,7 +23,11 @@ __global__ void __launch_bounds__(4 * kWarp)
 #pragma unroll
     for (float& value : values[0]) value *= given;
     if (job.rounds) round_block(values[0], job.format);
-    store_octet(job.target, row, col, stride, values[0]);
+    Octet ordered;
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      ordered[i] = job.interleaves ? values[0][i / 2 + i % 2 * 4] : values[0][i];
+    store_octet(job.target, row, col, stride, ordered);
   });
 }
 

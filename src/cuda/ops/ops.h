@@ -11,6 +11,7 @@
 #include "core/quantization.h"
 #include "core/routing.h"
 #include "core/sorting.h"
+#include "cuda/ops/tile_list.h"
 #include "cuda/runtime.h"
 
 namespace octomoe::cuda {
@@ -23,13 +24,14 @@ struct Conversion {
   int cols;
   bool rounds = false;  ///< For precision a8: to the grid of `format`.
   Format format = Format::fp8;
-  int lead = 0;  ///< The columns that the first rounded block lacks; a multiple of 8.
+  int lead = 0;              ///< The columns that the first rounded block lacks; a multiple of 8.
+  bool interleaves = false;  ///< Each eight columns as four-bit codes pair them: 0, 4, 1, 5...
 };
 
 void convert(const Queue& queue, const Conversion& job);
 bool try_project(const Queue& queue, const core::Projection& job);
 void route(const Queue& queue, const core::Routing& routing);
-void sort(const Queue& queue, const core::Sorting& sorting);
+void sort(const Queue& queue, const core::Sorting& sorting, TileList list = {});
 void assign(const Queue& queue, const core::Grouping& grouping);
 void quantize(const Queue& queue, const core::Quantization& job);
 void dequantize(const Queue& queue, const core::Matrix& matrix, int experts, float* out);

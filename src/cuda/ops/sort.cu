@@ -11,15 +11,22 @@ struct SortJob {
   core::Sorting sorting;
   Segments segments;
   int length;
+  TileList list;
 
   __device__ const core::Subset& subset() const { return sorting.subset; }
   __device__ int* segment_counts() const { return sorting.segment_counts; }
   __device__ int tiles(int rows) const { return core::ceil_div(rows, sorting.align); }
-  __device__ void finish(int /*tiles*/) const {}
+  __device__ void finish(int total) const {
+    if (list.count != nullptr) *list.count = total;
+  }
 
   __device__ int place_expert(const ExpertRows& owner, bool writes) const {
     const int start = owner.first_tile * sorting.align;
     if (writes) sorting.starts[owner.expert] = start, sorting.counts[owner.expert] = owner.rows;
+    SortedTile* tile = writes && list.tiles != nullptr ? list.tiles + owner.first_tile : nullptr;
+#pragma unroll 1
+    for (int left = owner.rows; tile != nullptr && left > 0; left -= sorting.align)
+      *tile++ = SortedTile::of(owner.expert, min(left, sorting.align));
     return start;
   }
 
@@ -65,9 +72,9 @@ __global__ void __launch_bounds__(kAssignThreads)
 
 }  // namespace
 
-void sort(const Queue& queue, const core::Sorting& sorting) {
+void sort(const Queue& queue, const core::Sorting& sorting, TileList list) {
   const SortJob job{sorting.batch, sorting, Segments::of(sorting.batch.slots(), true),
-                    sorting.length()};
+                    sorting.length(), list};
   const Queue::Shape shape{job.segments.count, kSortThreads,
                            2 * sorting.subset.count * sizeof(int)};
   queue.launch_with_pdl(count_and_clear_kernel, shape, job);

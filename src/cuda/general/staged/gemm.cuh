@@ -1,0 +1,146 @@
+// Either GEMM of the general pipeline, for weights whose rows are aligned 16-byte words.
+//
+//   gate/up  h[slot, :] = act(x[token] * gate[e]^T, x[token] * up[e]^T)
+//   down     partials[slot, :] = h[slot] * down[e]^T
+//
+//   global --cp.async--> a ring of 2 to 4 stages --> expand in registers --> mma.sync --> global
+//
+// One persistent block on each multiprocessor takes items in turn. An item is up to 128 slots of
+// one expert times two halves of 128 weight rows, and a step is 64 bytes of each weight row. Each
+// of the eight warps has weight rows of its own, so a weight is expanded once, and a short tile
+// keeps all the warps busy. A row's sums do not depend on the tile that it is in.
+//
+// With few rows the limit is reading the weights, or on Hopper expanding four-bit ones. With many
+// it is the tensor cores, or on Hopper shared memory: each warp reads all of a stage's activations.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "cuda/general/staged/epilogue.cuh"
+#include "cuda/general/staged/fetcher.cuh"
+
+namespace octomoe::cuda::general::staged {
+
+template <class Step>
+constexpr int stage_bytes(int tile_rows) {
+  return kWeightBytes + tile_rows * Step::kRowWords * 16;
+}
+
+template <class Step>
+constexpr int ring_depth(int shared_bytes, int tile_rows) {
+  return std::min<int>((shared_bytes - sizeof(SlotLists)) / stage_bytes<Step>(tile_rows),
+                       int{kMaxDepth});
+}
+
+/// Calls visit(the rows that a tile of `rows` is padded to, as a constant).
+template <int kMostRows, class Visit>
+__device__ __forceinline__ void visit_height(int rows, Visit visit) {
+  if (rows <= 16) return visit(std::integral_constant<int, 16>{});
+  if (rows <= 32) return visit(std::integral_constant<int, 32>{});
+  if (rows <= 64) return visit(std::integral_constant<int, 64>{});
+  if (rows <= 96 || kMostRows == 96) return visit(std::integral_constant<int, 96>{});
+  visit(std::integral_constant<int, kMostRows>{});
+}
+
+/// How many of a stage's copies start before that turn of the products. Copies and fragments share
+/// a pipe, which is crowded just after the barrier. So a tall tile spreads its copies over the
+/// first half of the step, or with BF16's deep ring leaves them to the end.
+template <class Step, int kRows>
+__device__ __forceinline__ int copies_before(int turn, int turns) {
+  const int first = kRows <= 32 ? 0 : Step::kExpands ? turns / 8 : turns - 1;
+  const int span = kRows > 32 && Step::kExpands ? turns / 2 - first : 1;
+  return (turn - first) * Fetcher<Step>::kCopies / span;
+}
+
+/// Waits for this thread's copies of the oldest stage.
+template <class Step>
+__device__ __forceinline__ void wait_for_oldest(int depth) {
+  constexpr int kLeastDepth = ring_depth<Step>(kSm80SharedBytes, Step::kMostRows);
+  static_assert(kLeastDepth >= 2 && kMaxDepth == 4);
+  if (kLeastDepth <= 2 && depth == 2) return cp_async_wait<0>();
+  if (kLeastDepth <= 3 && depth == 3) return cp_async_wait<1>();
+  cp_async_wait<2>();
+}
+
+template <class Step>
+__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) std::uint8_t memory[];
+  auto& lists = *reinterpret_cast<SlotLists*>(memory);
+  const std::uint32_t ring = shared_address(memory + sizeof(SlotLists));
+  const int items = *params.tiles.count * params.columns;
+  if (blockIdx.x >= items) return;
+
+  Fetcher<Step> fetcher(params, lists, items);
+  int unfetched = 0;  // The steps of the fetcher's item.
+  std::uint32_t oldest = ring;
+  std::uint32_t free = ring;
+#pragma unroll 1
+  for (int stage = 1; stage < params.depth; ++stage, --unfetched, free += params.stage_bytes) {
+    if (unfetched == 0) fetcher.start_item(), unfetched = params.steps;
+    fetcher.fetch(free);
+  }
+  LaneScales<Step> scales(params);
+  scales.start(fetcher.item(0));
+  WarpTile<Step> tile;
+
+  // Each height is a loop of its own, in which ptxas hides all else behind the products.
+  const auto multiply = [&]<int kRows>(std::integral_constant<int, kRows>, int steps) {
+    typename WarpTile<Step>::template Deferred<kRows> deferred;
+#pragma unroll 1
+    do {
+      typename LaneScales<Step>::Expanders expanders;
+      scales.take(expanders, [&](int own, float by) { tile.rescale(deferred, own, by); });
+      wait_for_oldest<Step>(params.depth);
+      __syncthreads();  // The oldest stage is complete, and every warp has read the one before.
+      tile.add(oldest, expanders, deferred, [&](int turn, int turns) {
+        fetcher.fetch(free, copies_before<Step, kRows>(turn, turns),
+                      copies_before<Step, kRows>(turn + 1, turns));
+      });
+      free = oldest;
+      oldest += params.stage_bytes;
+      if (oldest == ring + params.depth * params.stage_bytes) oldest = ring;
+    } while (--steps > 0);
+    tile.finish(deferred);
+  };
+
+#pragma unroll 1
+  for (unsigned count = 0; blockIdx.x + count * gridDim.x < items; ++count) {
+    const int rows = fetcher.item(count).tile.rows();
+    tile.clear();
+#pragma unroll 1
+    for (int left = params.steps; left > 0;) {
+      if (unfetched == 0) fetcher.start_item(), unfetched = params.steps;
+      const int steps = min(left, unfetched);
+      visit_height<Step::kMostRows>(rows, [&](auto height) { multiply(height, steps); });
+      left -= steps;
+      unfetched -= steps;
+    }
+    const float rests[] = {scales.rest(0), scales.rest(1), scales.rest(2), scales.rest(3)};
+    if (blockIdx.x + (count + 1) * gridDim.x < items) scales.start(fetcher.item(count + 1));
+    Epilogue<Step>(params, fetcher.item(count), lists[count % kSlotLists], rests)
+        .store(tile.slices);
+  }
+  cp_async_wait_all();
+}
+
+template <class Step>
+void launch(const Queue& queue, Params params, int tiles) {
+  params.columns =
+      core::ceil_div<int>(params.target.row_stride, (params.gated ? 1 : 2) * kHalfRows);
+  params.steps = core::ceil_div(params.halves[0].cols, Step::kCols);
+  params.stage_bytes = stage_bytes<Step>(params.tile_rows);
+  params.depth = ring_depth<Step>(queue.gpu().shared_bytes, params.tile_rows);
+  queue.launch(gemm_kernel<Step>,
+               {std::min(tiles * params.columns, queue.sms()), kThreads,
+                sizeof(SlotLists) + params.depth * params.stage_bytes},
+               params);
+}
+
+template <class F>
+void gemm(const Queue& queue, Params params, int tiles) {
+  if (params.halves[0].zeros.data == nullptr) return launch<Step<F, false>>(queue, params, tiles);
+  launch<Step<F, F::kZero != 0>>(queue, params, tiles);
+}
+
+}  // namespace octomoe::cuda::general::staged
