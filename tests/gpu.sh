@@ -22,7 +22,7 @@ for step in ${*:-cpp python fuzz memcheck racecheck}; do
     fuzz) python -m pytest --quiet tests/python/test_fuzz.py -k cuda --fuzz-seconds 15 ;;
     memcheck) sanitize memcheck "not graph and not chained and not benchmark and not memory" ;;
     # racecheck takes minutes over some of the larger cases.
-    racecheck) sanitize racecheck "every_tile or every_choice or few_rows_of or integer_layer or test_sort or test_rule" ;;
+    racecheck) sanitize racecheck "every_tile or every_choice or one_ring or few_rows_of or integer_layer or test_sort or test_rule" ;;
     *) echo "error: the step is '$step', but must be cpp, python, fuzz, memcheck or racecheck" >&2; exit 1 ;;
   esac
 done

@@ -2,7 +2,8 @@
 // gated layer, and otherwise four neighbouring outputs, so a warp writes whole sectors.
 #pragma once
 
-#include "cuda/general/staged/tile.cuh"
+#include "cuda/formats/codec.cuh"
+#include "cuda/general/staged/sums.cuh"
 #include "cuda/ptx/cache.cuh"
 #include "cuda/ptx/ptxas.cuh"
 
@@ -21,27 +22,26 @@ __device__ __forceinline__ SliceSums pick(const SliceSums (&slices)[kSlices], in
   }
 }
 
-template <class Step>
+/// For one set of `Sums`, with weights of format F.
+template <class F, class Sums>
 class Epilogue {
-  static constexpr int kSlices = Step::kMostRows / kSliceRows;
+  static constexpr int kSlices = Sums::kSlices;
 
  public:
   /// `slots` are the item's, and `rests` are what its sums still lack of their scales.
-  __device__ __forceinline__ Epilogue(const Params& params, const Item& item, const int* slots,
-                                      const float (&rests)[kOwnRows])
+  __device__ __forceinline__ Epilogue(const Params& params, const Item& item, int set,
+                                      const int* slots, const float (&rests)[kOwnRows])
       : params_(params),
         tile_(item.tile),
-        slots_(slots + 2 * (thread() % 4)),
-        col_(item.target_col(params, own_place())) {
-    const int first = item.weight_row(params, own_place());
+        slots_(slots + Sums::first_row() + 2 * (thread() % 4)),
+        col_(item.target_col(params, Sums::place(set))) {
+    const int first = item.weight_row(params, Sums::place(set));
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       const core::Matrix& matrix = params.halves[own / 2];
       const int row = first + rows_on(params, own);
       exists_[own] = row < matrix.rows;
-      scales_[own] =
-          rests[own] *
-          (HasGlobalScale<typename Step::Codes> ? matrix.global_scale_at(tile_.expert()) : 1);
+      scales_[own] = rests[own] * (HasGlobalScale<F> ? matrix.global_scale_at(tile_.expert()) : 1);
       biases_[own] = matrix.bias_at(tile_.expert(), min(row, matrix.rows - 1));
     }
   }
@@ -71,8 +71,8 @@ class Epilogue {
   __device__ __forceinline__ void for_each_row(SliceSums (&slices)[kSlices], Visit visit) const {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (slice % 2 == 0 && slice * kSliceRows >= tile_.rows()) break;
-      const int2 slots = *reinterpret_cast<const int2*>(slots_ + slice * kSliceRows);
+      if (slice % 2 == 0 && Sums::slice_start(slice) >= tile_.rows()) break;
+      const int2 slots = *reinterpret_cast<const int2*>(slots_ + Sums::slice_start(slice));
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         visit(row == 0 ? slots.x : slots.y,
@@ -86,9 +86,10 @@ class Epilogue {
                                             const core::ExpertActivation& activation) const {
     const core::Batch& batch = params_.batch;
 #pragma unroll 1
-    for (int index = 0; index < 2 * core::ceil_div(tile_.rows(), kSliceRows); ++index) {
+    for (int index = 0; index < 2 * kSlices && Sums::slice_start(index / 2) < tile_.rows();
+         ++index) {
       SliceSums slice = pick<0, kSlices>(slices, index / 2);
-      const int slot = slots_[index / 2 * kSliceRows + index % 2];
+      const int slot = slots_[Sums::slice_start(index / 2) + index % 2];
       core::SlotFactors factors = core::slot_factors(WeightOn::output, 1);
       if (slot >= 0 && batch.weight_on != WeightOn::output)
         factors = batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot));

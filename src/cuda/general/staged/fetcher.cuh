@@ -69,7 +69,7 @@ class Fetcher {
 
   /// Starts copies `first` to `end` of the item's next step, which make one group of cp.async. It
   /// has no branch, so that it can run among the products.
-  __device__ __forceinline__ void fetch(std::uint32_t stage, int first = 0, int end = kCopies) {
+  __device__ __forceinline__ void fetch(std::uint32_t stage, int first, int end) {
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy) {
       if (copy < first || copy >= end) continue;

@@ -6,18 +6,20 @@
 //   global --cp.async--> a ring of 2 to 4 stages --> expand in registers --> mma.sync --> global
 //
 // One persistent block on each multiprocessor takes items in turn. An item is up to 128 slots of
-// one expert times two halves of 128 weight rows, and a step is 64 bytes of each weight row. Each
-// of the eight warps has weight rows of its own, so a weight is expanded once, and a short tile
-// keeps all the warps busy. A row's sums do not depend on the tile that it is in.
+// one expert times two halves of 128 weight rows, and a step is 64 bytes of each weight row. All
+// eight warps both copy and multiply, and even a short tile keeps them all busy. A row's sums do
+// not depend on the tile that it is in.
 //
 // With few rows the limit is reading the weights, or on Hopper expanding four-bit ones. With many
-// it is the tensor cores, or on Hopper shared memory: each warp reads all of a stage's activations.
+// it is the tensor cores, or on Hopper shared memory, which every warp reads for itself.
 #pragma once
 
 #include <algorithm>
 #include <type_traits>
 
+#include "cuda/general/staged/bf16_tile.cuh"
 #include "cuda/general/staged/epilogue.cuh"
+#include "cuda/general/staged/expanding_tile.cuh"
 #include "cuda/general/staged/fetcher.cuh"
 
 namespace octomoe::cuda::general::staged {
@@ -34,23 +36,13 @@ constexpr int ring_depth(int shared_bytes, int tile_rows) {
 }
 
 /// Calls visit(the rows that a tile of `rows` is padded to, as a constant).
-template <int kMostRows, class Visit>
+template <int kLeastRows, int kMostRows, class Visit>
 __device__ __forceinline__ void visit_height(int rows, Visit visit) {
-  if (rows <= 16) return visit(std::integral_constant<int, 16>{});
+  if (kLeastRows == 16 && rows <= 16) return visit(std::integral_constant<int, kLeastRows>{});
   if (rows <= 32) return visit(std::integral_constant<int, 32>{});
   if (rows <= 64) return visit(std::integral_constant<int, 64>{});
   if (rows <= 96 || kMostRows == 96) return visit(std::integral_constant<int, 96>{});
   visit(std::integral_constant<int, kMostRows>{});
-}
-
-/// How many of a stage's copies start before that turn of the products. Copies and fragments share
-/// a pipe, which is crowded just after the barrier. So a tall tile spreads its copies over the
-/// first half of the step, or with BF16's deep ring leaves them to the end.
-template <class Step, int kRows>
-__device__ __forceinline__ int copies_before(int turn, int turns) {
-  const int first = kRows <= 32 ? 0 : Step::kExpands ? turns / 8 : turns - 1;
-  const int span = kRows > 32 && Step::kExpands ? turns / 2 - first : 1;
-  return (turn - first) * Fetcher<Step>::kCopies / span;
 }
 
 /// Waits for this thread's copies of the oldest stage.
@@ -78,30 +70,38 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 #pragma unroll 1
   for (int stage = 1; stage < params.depth; ++stage, --unfetched, free += params.stage_bytes) {
     if (unfetched == 0) fetcher.start_item(), unfetched = params.steps;
-    fetcher.fetch(free);
+    fetcher.fetch(free, 0, Fetcher<Step>::kCopies);
   }
   LaneScales<Step> scales(params);
   scales.start(fetcher.item(0));
-  WarpTile<Step> tile;
+  using Tile = std::conditional_t<Step::kExpands, ExpandingTile<Step>, Bf16Tile<Step>>;
+  Tile tile;
 
   // Each height is a loop of its own, in which ptxas hides all else behind the products.
   const auto multiply = [&]<int kRows>(std::integral_constant<int, kRows>, int steps) {
-    typename WarpTile<Step>::template Deferred<kRows> deferred;
-#pragma unroll 1
-    do {
-      typename LaneScales<Step>::Expanders expanders;
-      scales.take(expanders, [&](int own, float by) { tile.rescale(deferred, own, by); });
+    // A step's last products wait until after the next barrier. They keep the tensor cores busy
+    // while every warp's first loads are on their way.
+    typename Tile::template Operands<kRows> deferred;
+    const auto add_step = [&](const auto&... expanders) {
       wait_for_oldest<Step>(params.depth);
       __syncthreads();  // The oldest stage is complete, and every warp has read the one before.
-      tile.add(oldest, expanders, deferred, [&](int turn, int turns) {
-        fetcher.fetch(free, copies_before<Step, kRows>(turn, turns),
-                      copies_before<Step, kRows>(turn + 1, turns));
-      });
+      const auto fetch = [&](int first, int end) { fetcher.fetch(free, first, end); };
+      tile.template add<Fetcher<Step>::kCopies>(oldest, deferred, fetch, expanders...);
+    };
+#pragma unroll 1
+    do {
+      if constexpr (Step::kExpands) {
+        typename LaneScales<Step>::Expanders expanders;
+        scales.take(expanders, [&](int own, float by) { tile.rescale(deferred, own, by); });
+        add_step(expanders);
+      } else {
+        add_step();
+      }
       free = oldest;
       oldest += params.stage_bytes;
       if (oldest == ring + params.depth * params.stage_bytes) oldest = ring;
     } while (--steps > 0);
-    tile.finish(deferred);
+    tile.multiply(deferred);
   };
 
 #pragma unroll 1
@@ -112,14 +112,19 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     for (int left = params.steps; left > 0;) {
       if (unfetched == 0) fetcher.start_item(), unfetched = params.steps;
       const int steps = min(left, unfetched);
-      visit_height<Step::kMostRows>(rows, [&](auto height) { multiply(height, steps); });
+      visit_height<Tile::kLeastRows, Step::kMostRows>(
+          rows, [&](auto height) { multiply(height, steps); });
       left -= steps;
       unfetched -= steps;
     }
     const float rests[] = {scales.rest(0), scales.rest(1), scales.rest(2), scales.rest(3)};
     if (blockIdx.x + (count + 1) * gridDim.x < items) scales.start(fetcher.item(count + 1));
-    Epilogue<Step>(params, fetcher.item(count), lists[count % kSlotLists], rests)
-        .store(tile.slices);
+    const Item item = fetcher.item(count);
+#pragma unroll
+    for (int set = 0; set < Tile::kSets; ++set) {
+      Epilogue<typename Step::Codes, Tile>(params, item, set, lists[count % kSlotLists], rests)
+          .store(tile.sets[set]);
+    }
   }
   cp_async_wait_all();
 }

@@ -1,6 +1,6 @@
 // Which weight rows a block's tile has, and where they lie in a stage.
 //
-//   stage   [half][warp][16 weight rows][4 words]   [tile_rows][4, 8 or 16 words of activations]
+//   stage   [half][set][16 weight rows][4 words]   [tile_rows][4, 8 or 16 words of activations]
 //
 // BF16 weights and their activations are read with ldmatrix. Otherwise a lane takes one word of
 // codes, as the formats' expanders want them, and the activations of the same columns.
@@ -55,10 +55,11 @@ __device__ __forceinline__ unsigned word_offset(unsigned row, unsigned word) {
   return (row * kWords + (word ^ (Step::kExpands ? by_quads : row / 2 % 4))) * 16;
 }
 
-/// A lane has sums for four weight rows: `own` / 2 is the half.
+/// A set is 16 weight rows of each half. A lane has sums for four: `own` / 2 is the half.
 inline constexpr int kOwnRows = 4;
 
-/// Where the lane's first lies in its half. Its second is eight further on.
+/// Where the lane's first lies in its half, in the set of its warp's number. Its second is eight
+/// further on.
 __device__ __forceinline__ unsigned own_place() {
   return thread() / kWarp * 16 + thread() % kWarp / 4;
 }

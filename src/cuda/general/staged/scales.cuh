@@ -12,7 +12,7 @@ template <class F>
 struct ScaleRow {
   unsigned scales;
   unsigned zeros;
-  unsigned zero_shift;
+  unsigned zero_nibble;
 
   __device__ __forceinline__ ScaleRow(const core::Matrix& matrix, unsigned expert, int row) {
     const core::Scales& grid = matrix.scales;
@@ -25,7 +25,7 @@ struct ScaleRow {
     scales = static_cast<unsigned>(expert * grid.expert_stride + block * grid.row_stride);
     zeros = static_cast<unsigned>(expert * matrix.zeros.expert_stride +
                                   (zero_block >> packed) * matrix.zeros.row_stride);
-    zero_shift = (zero_block & packed) * 4;
+    zero_nibble = zero_block & packed;
   }
 };
 
@@ -43,15 +43,13 @@ class LaneScales {
     if (!F::kScaled) return;
     converter_ = {};
     col_ = (thread() % 4) * Step::kWordCols;
-    zero_shifts_ = 0;
     const int first = item.weight_row(params_, own_place());
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       const ScaleRow<F> row(params_.halves[own / 2], item.tile.expert(),
                             first + rows_on(params_, own));
       scale_rows_[own] = row.scales;
-      zero_rows_[own] = row.zeros;
-      zero_shifts_ |= row.zero_shift << 8 * own;
+      zero_rows_[own] = 2 * row.zeros + row.zero_nibble;
     }
     load();
   }
@@ -60,7 +58,6 @@ class LaneScales {
   /// factor) must multiply that row's sums so far.
   template <class Rescale>
   __device__ __forceinline__ void take(Expanders& expanders, Rescale rescale) {
-    if (!F::kScaled) return;
     std::uint32_t scales[kOwnRows];
     visit_scale_type(type(), [&]<class Type>(Type) {
 #pragma unroll
@@ -75,7 +72,7 @@ class LaneScales {
     if constexpr (F::kBits == 4) converter_.convert(scales, rescale);
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
-      const unsigned zero = zeros_[own] >> (zero_shifts_ >> 8 * own & 4) & either().zero_mask();
+      const unsigned zero = zeros_[own] >> zero_rows_[own] % 2 * 4 & either().zero_mask();
       expanders[own] = {scales[own], Step::kZeros ? zero : F::kZero};
     }
     col_ += Step::kCols;
@@ -115,7 +112,7 @@ class LaneScales {
     for (int own = 0; Step::kZeros && own < kOwnRows; ++own) {
       zeros_[own] =
           __ldg(params_.halves[own / 2].zeros.data +
-                (zero_rows_[own] + block * static_cast<unsigned>(either().zeros.col_stride)));
+                (zero_rows_[own] / 2 + block * static_cast<unsigned>(either().zeros.col_stride)));
     }
   }
 
@@ -123,8 +120,7 @@ class LaneScales {
   Converter converter_;
   int col_ = 0;  ///< The lane's first, in the step whose scales are loading.
   unsigned scale_rows_[kOwnRows] = {};
-  unsigned zero_rows_[kOwnRows] = {};
-  unsigned zero_shifts_ = 0;  ///< A byte for each row.
+  unsigned zero_rows_[kOwnRows] = {};  ///< In nibbles.
   std::uint32_t scales_[kOwnRows] = {};
   std::uint32_t zeros_[kOwnRows] = {};
 };
