@@ -86,10 +86,20 @@ def budget(files: list[Record]) -> Lines:
     return [heading, *([name, *(own[name] for own in columns)] for name in columns[0])]
 
 
+def slow_downs(files: list[Record]) -> Lines:
+    """The times of the first half of the files over those of the second half."""
+    half = len(files) // 2
+    for results, baseline in zip(files[:half], files[half:], strict=True):
+        for cell, other in zip(results["cells"], baseline["cells"], strict=True):
+            cell["ratio"] = cell["ours"]["us"] / other["ours"]["us"]
+    return layers(lambda cell: f"{cell['ratio']:.2f}", files[:half])
+
+
 KINDS: dict[str, Callable[[list[Record]], Lines]] = {
     "times": functools.partial(layers, time),
     "speed-ups": functools.partial(layers, speed_up),
     "serving": serving,
+    "slow-downs": slow_downs,
     "budget": budget,
 }
 
