@@ -117,8 +117,8 @@ core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_
             .variant = static_cast<int>(staged ? Pipeline::staged : Pipeline::general)};
   }
   const int chunk_tokens = equal_chunks(tokens, sm90::max_chunk_tokens(layer, precision, top_k));
-  const sm90::Choices choices =
-      sm90::choose(layer, gpu, std::int64_t{chunk_tokens} * top_k, tuning);
+  const sm90::Choices choices = sm90::choose(layer, sm90::arithmetic_of(layer, precision), gpu,
+                                             std::int64_t{chunk_tokens} * top_k, tuning);
   return {.kernel = "sm90_wgmma",
           .reason = tuning.chooses() ? kTuned : wgmma_reason(layer, precision),
           .precision = precision,

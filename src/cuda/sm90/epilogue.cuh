@@ -7,9 +7,12 @@
 // and it stores sums[0] as one block of h, with store_codes, store_bf16 or store_activations.
 #pragma once
 
+#include <type_traits>
+
 #include "core/activation.h"
 #include "cuda/sm90/shared.cuh"
 #include "cuda/sm90/tiles/swapped.cuh"
+#include "cuda/sm90/tiles/wide.cuh"
 
 namespace octomoe::cuda::sm90 {
 
@@ -103,9 +106,14 @@ __device__ __forceinline__ void finish_tile(const GemmParams& params, auto& shar
   const int first_output = item.first_output + output_tile * kTileOutputs;
   apply_terms(params, item, output_tile, tile);
   if (item.phase == Phase::down) {
-    tile.template store_partials<Tiles::kArithmetic.activations>(
-        params.buffers, item, first_output,
-        cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::first));
+    const std::uint64_t policy =
+        cache_policy(params.buffers.keep_in_l2 ? Evict::last : Evict::first);
+    if constexpr (Tiles::kArithmetic.scales_blocks() && std::is_base_of_v<WideTile, Tile>) {
+      if (params.buffers.packed)
+        return tile.store_packed(params.buffers, item, first_output, policy);
+    }
+    tile.template store_partials<Tiles::kArithmetic.activations>(params.buffers, item, first_output,
+                                                                 policy);
     return;
   }
   const auto store_activations = [&](int block) {

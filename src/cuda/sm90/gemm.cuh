@@ -5,6 +5,7 @@
 //
 // A tile is up to 128 rows of one expert times 256 weight rows: 128 each of gate and up, or 256 of
 // down. The tile's form follows from its own row count, so an expert's remainder costs little.
+// All forms add a row's terms in the same order, and so give the same bits.
 //
 // When experts fill several row tiles, blocks work in clusters of two that share their weights:
 // see placement.h.
@@ -100,10 +101,12 @@ __device__ __forceinline__ void multiply_items(const GemmParams& params, Shared<
     if (phase == Phase::combine) {
       combine_item<Tiles::kArithmetic.activations>(params, shared, item, warp, stages);
     } else if (phase != Phase::stop) {
-      const int rows = uniform(item.rows);
-      const int height = rows <= params.ring.doubled.rows && !params.layer.batch_invariant
-                             ? rows
-                             : max(rows, params.least_height);
+      int height = uniform(item.rows);
+      if (height > params.ring.doubled.rows)
+        height = max(height, max_always_doubled_rows(Tiles::kArithmetic) + 1);
+      // Only the wide tile packs its results.
+      if (Tiles::kArithmetic.scales_blocks() && phase == Phase::down && params.buffers.packed)
+        height = kTileRows;
       multiply_item(typename Tiles::Heights{}, height, params, shared, item, warp, stages);
     }
     shared.item_done[items.index()].arrive_as_warp();

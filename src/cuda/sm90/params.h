@@ -48,7 +48,6 @@ struct GemmParams : Params {
   CUtensorMap x_map;
   CUtensorMap h_map;
   RingLayout ring;
-  int least_height;  ///< Of the tile of an item whose stages have one step.
   Phases phases;
 };
 

@@ -63,7 +63,7 @@ void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
   const core::Layer layer = as_tiled(given, choice.precision);
   core::Arena arena(workspace);
   const Arithmetic arithmetic = arithmetic_of(given, choice.precision);
-  const Choices choices = choose(layer, queue.gpu(), batch.slots(), choice.tuning);
+  const Choices choices = choose(layer, arithmetic, queue.gpu(), batch.slots(), choice.tuning);
   const Buffers buffers = carve(arena, layer, arithmetic, batch.tokens, batch.top_k, choices);
   const int terms = batch.slots() / batch.out_rows();
   Schedule schedule = make_schedule(layer, queue.gpu(), batch.slots(), terms, choices);
@@ -71,8 +71,8 @@ void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
   const int lead = layer.intermediate() - given.intermediate();
   const LayerRuns runs = find_runs(layer);
   // The blocks of a cluster must stay at the same stage.
-  const RingLayout ring = lay_out_ring(runs, arithmetic, batch.slots() / layer.subset.total,
-                                       choices.pair_blocks || layer.batch_invariant);
+  const RingLayout ring =
+      lay_out_ring(runs, arithmetic, batch.slots() / layer.subset.total, choices.pair_blocks);
   const auto operand = [&](int index, const core::Matrix& matrix, int lead_rows, int lead_cols) {
     return make_operand(with_lane_scales(matrix), runs.at(index), ring, arithmetic, layer.experts(),
                         !choices.pair_blocks, lead_rows, lead_cols);
@@ -87,7 +87,6 @@ void run(const Queue& queue, const core::Layer& given, const core::Batch& batch,
       buffers.x_is_sorted ? row_map(buffers.x, batch.slots(), box_rows(arithmetic)) : CUtensorMap{},
       row_map(buffers.h, batch.slots(), box_rows(arithmetic)),
       ring,
-      layer.batch_invariant ? ring.tile_rows() : max_always_doubled_rows(arithmetic) + 1,
       Phases::all};
   const core::Rows& x = batch.x;
   const bool ready = !buffers.x_is_sorted && is_ready(x, arithmetic, layer.hidden());

@@ -160,7 +160,8 @@ Buffers carve(core::Arena& arena, const core::Layer& layer, Arithmetic arithmeti
             .scale_step_stride = slots},
       .partials = arena.take<std::uint16_t>(slots * partial_stride),
       .partial_stride = partial_stride,
-      .keep_in_l2 = choices.keep_in_l2};
+      .keep_in_l2 = choices.keep_in_l2,
+      .packed = choices.packed};
   if (buffers.x_is_sorted) {
     buffers.x.codes = reinterpret_cast<std::uint8_t*>(buffers.partials);
     buffers.x.stride = partial_stride * std::int64_t{2};

@@ -9,6 +9,7 @@ namespace {
 
 // Sizes of partial results, each where the faster choice changed on an H100 and an H200.
 constexpr std::int64_t kKeptBytes = 500'000'000;     ///< Up to here, asking L2 to keep them helps.
+constexpr std::int64_t kPackedBytes = 250'000'000;   ///< From here, 8 bits beat that and bands.
 constexpr std::int64_t kResidentBytes = 24'000'000;  ///< Up to here it does keep them.
 constexpr std::int64_t kMaxBandBytes = 17'000'000;   ///< Beside the next band, h and the weights.
 constexpr std::int64_t kBestBandBytes = 10'000'000;
@@ -41,7 +42,12 @@ bool partials_matter(const core::Layer& layer, const Gpu& gpu, std::int64_t slot
 
 }  // namespace
 
-Choices choose(const core::Layer& layer, const Gpu& gpu, std::int64_t slots, const Tuning& tuning) {
+Choices choose(const core::Layer& layer, Arithmetic arithmetic, const Gpu& gpu, std::int64_t slots,
+               const Tuning& tuning) {
+  const std::int64_t partial_bytes = tile_bytes(layer, gpu, slots) * down_tiles(layer);
+  const bool may_pack = arithmetic.scales_blocks() && !layer.batch_invariant &&
+                        steps(layer.intermediate()) <= kMinItemSteps;
+  const bool packing_pays = may_pack && partial_bytes > kPackedBytes;
   const std::int64_t expert_rows = slots / layer.subset.total;
   // Once many experts have more than one row tile, the limit is no longer memory but the link
   // between L2's two halves, which weights cross twice as often if two blocks each load them.
@@ -58,11 +64,13 @@ Choices choose(const core::Layer& layer, const Gpu& gpu, std::int64_t slots, con
   const bool bands_pay = !four_bits && partials_matter(layer, gpu, slots, kMinItemSteps) &&
                          tile_bytes(layer, gpu, slots) <= kMaxBandBytes &&
                          layer.experts() == layer.subset.total && expert_rows <= kTileRows * 3 / 2;
+  const bool keep_in_l2 = tuning.keep_in_l2.value_or(partial_bytes <= kKeptBytes && !packing_pays);
+  const bool combine_early = tuning.combine_early.value_or(bands_pay && !packing_pays);
   return {.pair_blocks = tuning.pair_blocks.value_or(pairs_pay) && layer.max_sms != 1,
           .sort_x = tuning.sort_x.value_or(copy_pays),
-          .keep_in_l2 = tuning.keep_in_l2.value_or(
-              tile_bytes(layer, gpu, slots) * down_tiles(layer) <= kKeptBytes),
-          .combine_early = tuning.combine_early.value_or(bands_pay)};
+          .keep_in_l2 = keep_in_l2,
+          .combine_early = combine_early,
+          .packed = may_pack && !keep_in_l2 && !combine_early};
 }
 
 Schedule make_schedule(const core::Layer& layer, const Gpu& gpu, int slots, int terms,

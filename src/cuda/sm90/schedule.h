@@ -5,6 +5,7 @@
 
 #include "core/layer.h"
 #include "cuda/gpu.h"
+#include "cuda/sorted/arithmetic.h"
 #include "cuda/sorted/order.h"
 #include "octomoe/tuning.h"
 
@@ -16,9 +17,11 @@ struct Choices {
   bool sort_x;
   bool keep_in_l2;
   bool combine_early;
+  bool packed;  ///< It follows from the last two: see sorted/packed.cuh.
 };
 
-Choices choose(const core::Layer& layer, const Gpu& gpu, std::int64_t slots, const Tuning& tuning);
+Choices choose(const core::Layer& layer, sorted::Arithmetic arithmetic, const Gpu& gpu,
+               std::int64_t slots, const Tuning& tuning);
 
 /// `terms` is the slots in each row of the output.
 sorted::Schedule make_schedule(const core::Layer& layer, const Gpu& gpu, int slots, int terms,

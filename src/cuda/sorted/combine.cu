@@ -6,6 +6,7 @@
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 #include "cuda/sorted/combine.cuh"
+#include "cuda/sorted/packed.cuh"
 
 namespace octomoe::cuda::sorted {
 namespace {
@@ -20,8 +21,22 @@ struct CombineParams : Params {
   core::Divisor row_pieces;
 };
 
-/// Adds `count` slots of a token, from `first_k` on, to `sums`, in the partials' own order.
+/// An octet of 16-bit partial results.
 template <Format kFormat>
+struct WideTerm {
+  uint4 bits;
+
+  __device__ __forceinline__ void load(const Buffers& buffers, int row, int col) {
+    bits = __ldcs(reinterpret_cast<const uint4*>(buffers.partials + col +
+                                                 std::int64_t{row} * buffers.partial_stride));
+  }
+  __device__ __forceinline__ void add_to(Octet& sums, float weight) const {
+    add_term<kFormat>(sums, weight, bits);
+  }
+};
+
+/// Adds `count` slots of a token, from `first_k` on, to `sums`, in the partials' own order.
+template <class Term>
 __device__ __forceinline__ void add_slots(const Params& params, int token, int first_k, int count,
                                           int col, Octet (&sums)[kOctets]) {
   const core::Batch& batch = params.batch;
@@ -36,7 +51,7 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
   pdl_wait();
 
   while (pending != 0) {
-    uint4 bits[kSlotsInFlight][kOctets] = {};
+    Term terms[kSlotsInFlight][kOctets] = {};
     float weights[kSlotsInFlight] = {};
 #pragma unroll
     for (int s = 0; s < kSlotsInFlight; ++s) {
@@ -44,20 +59,17 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
       const int k = __ffs(pending) - 1;
       pending &= pending - 1;
       weights[s] = __shfl_sync(kAllLanes, own_weight, k);
-      const std::uint16_t* first =
-          buffers.partials + col +
-          std::int64_t{__shfl_sync(kAllLanes, own_row, k)} * buffers.partial_stride;
+      const int row = __shfl_sync(kAllLanes, own_row, k);
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
-        const int offset = i * kWarpOctetCols;
-        if (col + offset >= buffers.partial_stride) continue;
-        bits[s][i] = __ldcs(reinterpret_cast<const uint4*>(first + offset));
+        const int own_col = col + i * kWarpOctetCols;
+        if (own_col < buffers.partial_stride) terms[s][i].load(buffers, row, own_col);
       }
     }
 #pragma unroll
     for (int s = 0; s < kSlotsInFlight; ++s) {
 #pragma unroll
-      for (int i = 0; i < kOctets; ++i) add_term<kFormat>(sums[i], weights[s], bits[s][i]);
+      for (int i = 0; i < kOctets; ++i) terms[s][i].add_to(sums[i], weights[s]);
     }
   }
   if (!buffers.keep_in_l2) return;
@@ -71,7 +83,7 @@ __device__ __forceinline__ void add_slots(const Params& params, int token, int f
   }
 }
 
-template <Format kFormat>
+template <class Term>
 __global__ void __launch_bounds__(kThreads, 6)
     combine_kernel(const __grid_constant__ CombineParams params) {
   const core::Batch& batch = params.batch;
@@ -88,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 6)
     const int first_k = batch.combine ? 0 : batch.top_k.remainder(row);
     const int end_k = batch.combine ? int{batch.top_k} : first_k + 1;
     for (int k = first_k; live && k < end_k; k += kWarp) {
-      add_slots<kFormat>(params, token, k, end_k - k, col, sums);
+      add_slots<Term>(params, token, k, end_k - k, col, sums);
     }
     pdl_wait_and_trigger();
     store_outputs(params, row, col, live, sums);
@@ -100,9 +112,12 @@ __global__ void __launch_bounds__(kThreads, 6)
 void combine(const Queue& queue, const Params& params, int first_output) {
   const int row_pieces = core::ceil_div(params.layer.hidden() - first_output, kPieceCols);
   const int blocks = core::ceil_div(params.batch.out_rows() * row_pieces, kThreads / kWarp);
-  const bool fp16 = params.arithmetic.activations == Format::fp16;
-  queue.launch_with_pdl(fp16 ? combine_kernel<Format::fp16> : combine_kernel<Format::bf16>,
-                        {blocks, kThreads}, CombineParams{params, first_output, row_pieces});
+  const auto kernel = params.buffers.packed ? combine_kernel<PackedTerm>
+                      : params.arithmetic.activations == Format::fp16
+                          ? combine_kernel<WideTerm<Format::fp16>>
+                          : combine_kernel<WideTerm<Format::bf16>>;
+  queue.launch_with_pdl(kernel, {blocks, kThreads},
+                        CombineParams{params, first_output, row_pieces});
 }
 
 }  // namespace octomoe::cuda::sorted

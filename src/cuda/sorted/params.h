@@ -79,6 +79,7 @@ struct Buffers {
   std::uint16_t* partials;  ///< By sorted row, unweighted; see kPartialRun and pack_partials.
   int partial_stride;
   bool keep_in_l2;  ///< Whether L2 is asked to prefer x, h and the partial results to the weights.
+  bool packed;      ///< Whether the partial results have 8 bits: see packed.cuh.
 };
 
 struct Params {

@@ -4,6 +4,7 @@
 
 #include "cuda/sm90/shared.cuh"
 #include "cuda/sorted/intermediates.cuh"
+#include "cuda/sorted/packed.cuh"
 
 namespace octomoe::cuda::sm90 {
 
@@ -71,6 +72,37 @@ struct WideTile {
         store(reinterpret_cast<uint4*>(target + run * kPartialRun),
               make_uint4(even.x, even.y, odd.x, odd.y), policy);
       }
+    }
+  }
+
+  /// The same in a byte each: see sorted/packed.cuh.
+  __device__ __forceinline__ void store_packed(const Buffers& buffers, const Item& item,
+                                               int first_output, std::uint64_t policy) const {
+#pragma unroll
+    for (int first = 0; first < 4; first += 2) {  // The lane's two rows.
+      if (row(first) >= item.rows) continue;
+      const PackedRow target(buffers, item.first_row + row(first));
+      const int col = first_output + lane_in_quad() * 8;
+      std::uint32_t scales[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Packer packer;
+#pragma unroll
+        for (int i = 0; i < kCount / 2; ++i) packer.add(sums[half][i / 2 * 4 + first + i % 2]);
+        scales[half] = packer.choose_scale();
+#pragma unroll
+        for (int run = 0; run < 4; run += 2) {
+          std::uint32_t words[4];
+#pragma unroll
+          for (int w = 0; w < 4; ++w) {
+            const float* values = &sums[half][(run + w / 2) * 16 + first + w % 2];
+            words[w] = packer.pack(values[0], values[4], values[8], values[12]);
+          }
+          store(target.codes(col) + half * kHalfOutputs + run * kPartialRun,
+                make_uint4(words[0], words[1], words[2], words[3]), policy);
+        }
+      }
+      *reinterpret_cast<std::uint32_t*>(target.scale(col)) = scales[0] >> 16 | scales[1];
     }
   }
 
