@@ -32,6 +32,7 @@ target_compile_definitions(octomoe PRIVATE OCTOMOE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(octomoe PRIVATE octomoe_warnings OpenMP::OpenMP_CXX)
 target_link_options(octomoe PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_sources(octomoe PRIVATE
+  src/api/block.cpp
   src/api/c.cpp
   src/api/experts.cpp
   src/api/hybrid/call.cpp

@@ -119,6 +119,40 @@ bool project(nb::handle tensors) {
   });
 }
 
+bool project_any(nb::handle tensors, bool batch_invariant) {
+  Fields fields(tensors, "layer");
+  const Tensor x = fields.tensor("x");
+  const Tensor weight = fields.tensor("router_weight");
+  const std::optional<Tensor> bias = fields.optional_tensor("router_bias");
+  const Tensor logits = fields.tensor("logits");
+  return on_device(x.device, [&](const Context& context) {
+    return api::try_any_logits(x, weight, bias, logits, batch_invariant, context);
+  });
+}
+
+/// `tensors` is (x, router_weight, router_bias, shared_gate, shared_out, padding, out).
+bool try_block(KeptExperts& kept, KeptExperts& kept_shared, nb::handle router_spec,
+               nb::handle tensors, float shared_scale, bool rounds_logits) {
+  const auto experts = kept.current();
+  const auto shared = kept_shared.current();
+  Fields fields(tensors, "layer");
+  const Tensor x = fields.tensor("x");
+  const api::Block block{.router_weight = fields.tensor("router_weight"),
+                         .router_bias = fields.optional_tensor("router_bias"),
+                         .logits_dtype = rounds_logits ? DType::bf16 : DType::fp32,
+                         .router = to_router(router_spec),
+                         .shared = shared.get(),
+                         .shared_gate = fields.optional_tensor("shared_gate"),
+                         .shared_scale = shared_scale,
+                         .shared_out = fields.optional_tensor("shared_out"),
+                         .padding = fields.optional_tensor("padding")};
+  const Tensor out = fields.tensor("out");
+  Workspace scratch(nb::none(), "layer", experts->device());
+  return on_device(experts->device(), [&](const Context& context) {
+    return api::try_block(*experts, block, x, out, std::ref(scratch), context);
+  });
+}
+
 /// With the attributes of `_arguments.refusal`.
 void raise_as(nb::handle type, const ArgumentError& error) {
   const nb::object raised = type(error.what());
@@ -186,6 +220,8 @@ void define(nb::module_& module) {
   module.def("reference", run_reference);
   module.def("route", route);
   module.def("try_logits", project);
+  module.def("try_any_logits", project_any);
+  module.def("try_block", try_block);
   module.def("quantize", [](nb::handle tensor, nb::handle spec, bool search) {
     const Tensor values = torch().view(tensor, "quantize", "tensor");
     const Weight into = to_weight(spec, "quantize");

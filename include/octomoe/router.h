@@ -41,8 +41,9 @@ class OCTOMOE_API Router {
 
 /// A router's own product, logits = x * weight^T, for a few tokens on a GPU. It starts and ends
 /// sooner than a library's GEMM. It writes nothing and returns false unless `x` ([tokens, hidden])
-/// and `weight` ([experts, hidden]) are BF16 with rows of whole, aligned 16-byte words, and the
-/// product is small enough for that to matter. `logits` is [tokens, experts], BF16, FP16 or FP32.
+/// is BF16 and `weight` ([experts, hidden]) BF16 or FP32, with rows of whole, aligned 16-byte
+/// words, and the product is small enough for that to matter. `logits` is [tokens, experts], BF16,
+/// FP16 or FP32.
 [[nodiscard]] OCTOMOE_API bool try_logits(const Tensor& x, const Tensor& weight,
                                           const Tensor& logits, const Context& context = {});
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from octomoe import _block
+
 
 class Arithmetic:
     """The fastest, with which a token's last bits may depend on its batch."""
@@ -16,6 +18,12 @@ class Arithmetic:
             return functional.linear(
                 x.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype)
             )
+
+    def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`linear` for a router's FP32 weights."""
+        if _block.takes(x, weight):
+            return _block.logits(x, weight, bias, invariant=self is not FASTEST)
+        return self.linear(x, weight, bias)
 
     def sum(self, terms: Tensor, dim: int) -> Tensor:
         return terms.sum(dim)

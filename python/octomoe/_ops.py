@@ -47,11 +47,11 @@ def _fill(item: Any, tensors: Iterator[Tensor]) -> Any:
     return next(tensors) if item == _TENSOR else item
 
 
-def _unpack(description: str, tensors: Sequence[Tensor]) -> Any:
+def unpack(description: str, tensors: Sequence[Tensor]) -> Any:
     return _fill(_parse(description), iter(tensors))
 
 
-def _operator(*written: str) -> Callable[[F], F]:
+def operator(*written: str) -> Callable[[F], F]:
     """Registers a function that only fills the arguments named. It stays callable as it is."""
 
     def register(function: F) -> F:
@@ -64,7 +64,7 @@ def _operator(*written: str) -> Callable[[F], F]:
     return register
 
 
-@_operator("ids_out", "out", "workspace")
+@operator("ids_out", "out", "workspace")
 def run(
     experts: str,
     experts_tensors: list[Tensor],
@@ -84,15 +84,15 @@ def run(
 ) -> None:
     """`inputs` is x, ids and weights if `router` is "null", and otherwise x and logits."""
     _native.run(
-        _native.Experts(_unpack(experts, experts_tensors)),
-        _unpack(router, router_tensors),
+        _native.Experts(unpack(experts, experts_tensors)),
+        unpack(router, router_tensors),
         (*inputs, out),
         (x_scale, scale, weight_on, combine, add, live_tokens, ids_out, padding),
         workspace,
     )
 
 
-@_operator("out", "workspace")
+@operator("out", "workspace")
 def grouped(
     experts: str,
     experts_tensors: list[Tensor],
@@ -104,20 +104,20 @@ def grouped(
     workspace: Tensor | None,
 ) -> None:
     _native.grouped(
-        _native.Experts(_unpack(experts, experts_tensors)),
+        _native.Experts(unpack(experts, experts_tensors)),
         (x, starts, counts, x_scale, out),
         workspace,
     )
 
 
-@_operator("ids", "weights")
+@operator("ids", "weights")
 def route(
     router: str, router_tensors: list[Tensor], logits: Tensor, ids: Tensor, weights: Tensor
 ) -> None:
-    _native.route(_unpack(router, router_tensors), (logits, ids, weights))
+    _native.route(unpack(router, router_tensors), (logits, ids, weights))
 
 
-@_operator("slots", "starts", "counts")
+@operator("slots", "starts", "counts")
 def sort(ids: Tensor, align: int, slots: Tensor, starts: Tensor, counts: Tensor) -> None:
     _native.sort((ids.contiguous(), slots, starts, counts), len(starts), align)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from octomoe import _arguments as arguments
+from octomoe import _block
 from octomoe._arithmetic import FASTEST, INVARIANT, Arithmetic
 from octomoe._call import WEIGHT_ON
 from octomoe._module import HoldingModule
@@ -164,11 +165,20 @@ class Layer(HoldingModule):
 
     def forward(self, x: Tensor, input_ids: Tensor | None = None) -> Tensor:
         """`x` is `[..., hidden]`. Only a layer with `token_experts` needs `input_ids`, `[...]`."""
-        logits = self._logits(x)
-        if isinstance(self.experts, Experts) and self._routes_plainly() and not self._has_stages():
-            add = self._shared(x, _call)
-            return moe(x, logits, self.router, self.experts, weight_on=self.weight_on, add=add)
-        return self._result(x, *self._route(logits, input_ids), _call)
+        experts, shared = self.experts, self.shared
+        if not isinstance(experts, Experts) or not self._routes_plainly() or self._has_stages():
+            return self._result(x, *self.route(x, input_ids), _call)
+        if (
+            shared is not None
+            and self._is_plain_block()
+            and _block.takes(self._checked(x), self.router_weight)
+        ):
+            linear, gate = (self.router_weight, self.router_bias), self.shared_gate
+            return _block.with_shared(
+                x, linear, self.router, experts, shared, gate, self.shared_scale
+            )
+        logits, add = self._logits(x), self._shared(x, _call)
+        return moe(x, logits, self.router, experts, weight_on=self.weight_on, add=add)
 
     def route(self, x: Tensor, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The ids and weights that `forward` uses."""
@@ -188,7 +198,12 @@ class Layer(HoldingModule):
             or self.zero_experts > 0
         )
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def _is_plain_block(self) -> bool:
+        return (
+            self.logit_cap is None and self.weight_on == "output" and self._arithmetic() is FASTEST
+        )
+
+    def _checked(self, x: Tensor) -> Tensor:
         hidden = self.router_weight.shape[1]
         if arguments.tensor("layer", "x", x).shape[-1:] != (hidden,):
             raise ValueError(f"layer: x has shape {list(x.shape)}, but must be [..., {hidden}].")
@@ -200,9 +215,13 @@ class Layer(HoldingModule):
             raise TypeError(
                 f"layer: x has dtype {x.dtype}, but must be bfloat16, float16 or float32."
             )
+        return x
+
+    def _logits(self, x: Tensor) -> Tensor:
+        x = self._checked(x)
         if self.norms is not None and self.norms.router is not None:
             x = self.norms.router(x)
-        logits = self._arithmetic().linear(x, self.router_weight, self.router_bias)
+        logits = self._arithmetic().logits(x, self.router_weight, self.router_bias)
         return (
             logits if self.logit_cap is None else (logits / self.logit_cap).tanh() * self.logit_cap
         )
@@ -271,7 +290,7 @@ class Layer(HoldingModule):
             weights = torch.full_like(ids, self.shared_scale, dtype=torch.float32)
         else:
             arithmetic = self._arithmetic()
-            weights = arithmetic.sigmoid(arithmetic.linear(x, self.shared_gate[None]))
+            weights = arithmetic.sigmoid(arithmetic.logits(x, self.shared_gate[None]))
             weights = weights if self.shared_scale == 1 else weights * self.shared_scale
         if self.norms is None or self.norms.shared is None:
             return run(self.shared, x, ids, weights)

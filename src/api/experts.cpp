@@ -42,7 +42,8 @@ std::vector<Tuning> checked(std::vector<Tuning> tuning) {
   return tuning;
 }
 
-/// prepare(chunk, scratch) comes before each chunk runs, and may give it its ids and weights.
+/// prepare(chunk, scratch) comes before each chunk runs, and may give it its ids and weights, or
+/// return the routing that is to write them.
 template <class Prepare>
 void launch(const core::Layer& layer, const Tuning& tuning, const core::Batch& batch,
             std::byte* workspace, const Context& context, Prepare prepare) {
@@ -56,9 +57,11 @@ void launch(const core::Layer& layer, const Tuning& tuning, const core::Batch& b
     if (first > 0 && context.between_chunks != nullptr) context.between_chunks();
     // NOLINTNEXTLINE(misc-const-correctness): not every `prepare` changes it.
     core::Batch chunk = batch.chunk(first, std::min(choice.chunk_tokens, batch.tokens - first));
-    prepare(chunk, scratch);
+    const std::optional<core::Routing> routing = prepare(chunk, scratch);
     first += chunk.tokens;
-    backend.run(layer, chunk, choice, workspace + arena.used_bytes(), context);
+    std::byte* rest = workspace + arena.used_bytes();
+    routing ? backend.run_routed(layer, *routing, chunk, choice, rest, context)
+            : backend.run(layer, chunk, choice, rest, context);
   }
 }
 
@@ -140,7 +143,7 @@ void api::run(const Experts& experts, const Tensor& x, const Tensor& ids, const 
   const core::Batch batch = checks.with_ids(ids, weights);
   launch(layer, experts.tuning_for(batch.tokens, batch.top_k), batch,
          checked_workspace(checks, scratch, layer, batch), context,
-         [](const core::Batch&, const RoutingScratch&) {});
+         [](const core::Batch&, const RoutingScratch&) { return std::nullopt; });
 }
 
 void api::run_routed(const Experts& experts, const Tensor& x, const Tensor& logits,
@@ -162,7 +165,7 @@ void api::run_routed(const Experts& experts, const Tensor& x, const Tensor& logi
            step.ids_copy = routing.ids_copy.from_row(chunk.first_token);
            step.ids = chunk.ids = routed.ids;
            step.weights = chunk.weights = routed.weights;
-           api::backend_for(layer.device).route(step, layer.device, context);
+           return step;
          });
 }
 
@@ -183,6 +186,7 @@ void api::run_grouped(const Experts& experts, const Tensor& x, const std::option
            grouping.ids = chunk.ids = routed.ids;
            grouping.weights = chunk.weights = routed.weights;
            api::backend_for(layer.device).assign(grouping, layer.device, context);
+           return std::nullopt;
          });
 }
 

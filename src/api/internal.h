@@ -27,6 +27,31 @@ OCTOMOE_API void run_grouped(const Experts& experts, const Tensor& x,
                              const Tensor& out, const Scratch& scratch,
                              const std::optional<Tensor>& x_scale, const Context& context);
 
+/// try_logits with a bias, and at any size.
+[[nodiscard]] OCTOMOE_API bool try_any_logits(const Tensor& x, const Tensor& weight,
+                                              const std::optional<Tensor>& bias,
+                                              const Tensor& logits, bool batch_invariant,
+                                              const Context& context);
+
+/// A Layer's parts beside its routed experts.
+struct Block {
+  Tensor router_weight;
+  std::optional<Tensor> router_bias;
+  DType logits_dtype;
+  Router router;
+  const Experts* shared;
+  std::optional<Tensor> shared_gate;  ///< [1, hidden].
+  float shared_scale;
+  std::optional<Tensor> shared_out;  ///< Receives its result, which `out` then lacks.
+  std::optional<Tensor> padding;     ///< As for `moe`.
+};
+
+/// The whole block, for `x` of [tokens, hidden]. It writes nothing and returns false unless the
+/// back end can fuse it.
+[[nodiscard]] OCTOMOE_API bool try_block(const Experts& experts, const Block& block,
+                                         const Tensor& x, const Tensor& out, const Scratch& scratch,
+                                         const Context& context);
+
 /// Checks the arguments of `experts(...)`, as if it were called `call` and the experts were on
 /// `device`, and runs nothing. Any `workspace` must have `workspace_bytes`.
 OCTOMOE_API void check_call(const char* call, const Experts& experts, Device device,

@@ -1,6 +1,7 @@
 #include "octomoe/router.h"
 
 #include "api/dispatch.h"
+#include "api/internal.h"
 #include "core/checks/routing.h"
 
 namespace octomoe {
@@ -28,26 +29,16 @@ void Router::operator()(const Tensor& logits, const Tensor& ids, const Tensor& w
 
 bool try_logits(const Tensor& x, const Tensor& weight, const Tensor& logits,
                 const Context& context) {
-  constexpr const char* kCall = "logits";
-  const core::Argument rows(kCall, "x", x, core::kFloatTypes);
-  const core::Argument matrix(kCall, "weight", weight, core::kFloatTypes);
-  const core::Argument out(kCall, "logits", logits, core::kValueTypes);
-  if (x.rank != 2) rows.fail_shape("must be [tokens, hidden].");
-  if (weight.rank != 2 || matrix.last() != rows.last()) {
-    matrix.fail_shape("must be [experts, ", rows.last(), "].");
-  }
-  matrix.on(x.device, "x");
-  out.on(x.device, "x").shaped({x.shape[0], weight.shape[0]}, "[tokens, experts]");
-  out.apart_from(rows);
-  out.apart_from(matrix);
-  const core::Projection job{
-      .x = rows.rows(),
-      .weight = matrix.rows(),
-      .logits = out.writable_rows(),
-      .tokens = core::in_range(kCall, "tokens", x.shape[0], 0, core::kMaxSlots),
-      .experts = core::in_range(kCall, "experts", weight.shape[0], 1, core::kMaxExperts),
-      .hidden = core::in_range(kCall, "hidden", rows.last(), 1, core::kMaxSize)};
+  const core::Projection job = core::check_projection("logits", x, weight, std::nullopt, logits);
   return job.tokens > 0 && api::backend_for(x.device).try_project(job, x.device, context);
+}
+
+bool api::try_any_logits(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
+                         const Tensor& logits, bool batch_invariant, const Context& context) {
+  core::Projection job = core::check_projection("layer", x, weight, bias, logits);
+  job.at_any_size = true;
+  job.batch_invariant = batch_invariant;
+  return job.tokens == 0 || backend_for(x.device).try_project(job, x.device, context);
 }
 
 }  // namespace octomoe

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/batch.h"
+#include "core/block.h"
 #include "core/copies.h"
 #include "core/grouping.h"
 #include "core/layer.h"
@@ -45,6 +46,22 @@ class Backend {
                    std::byte* workspace, const Context& context) const = 0;
 
   virtual void route(const Routing& routing, Device device, const Context& context) const = 0;
+
+  /// The two in turn. `routing` writes the ids and weights that `batch` reads.
+  virtual void run_routed(const Layer& layer, const Routing& routing, const Batch& batch,
+                          const Choice& choice, std::byte* workspace,
+                          const Context& context) const {
+    route(routing, layer.device, context);
+    run(layer, batch, choice, workspace, context);
+  }
+
+  /// The same with the router's product before it and the shared expert's result added, for a batch
+  /// of one chunk. It does nothing and returns false unless it has kernels that fuse them.
+  [[nodiscard]] virtual bool try_block(const Layer& /*layer*/, const Block& /*block*/,
+                                       const Batch& /*batch*/, const Choice& /*choice*/,
+                                       std::byte* /*workspace*/, const Context& /*context*/) const {
+    return false;
+  }
 
   /// Does nothing and returns false unless it has a kernel that beats a library's GEMM.
   [[nodiscard]] virtual bool try_project(const Projection& /*job*/, Device /*device*/,

@@ -49,10 +49,13 @@ struct Routing {
 struct Projection {
   Array x;       ///< [tokens, hidden].
   Array weight;  ///< [experts, hidden].
+  Array bias;    ///< [experts], or absent.
   Array logits;  ///< [tokens, experts], written.
   int tokens = 0;
   int experts = 0;
   int hidden = 0;
+  bool at_any_size = false;  ///< Even where a library's GEMM is faster.
+  bool batch_invariant = false;
 };
 
 /// A logit's score. For softmax, `largest` is the row's largest logit, and the caller divides the

@@ -37,6 +37,31 @@ class CudaBackend final : public core::Backend {
     cuda::route(Queue(device, context, routing.max_sms), routing);
   }
 
+  void run_routed(const core::Layer& layer, const core::Routing& routing, const core::Batch& batch,
+                  const core::Choice& choice, std::byte* workspace,
+                  const Context& context) const override {
+    if (!routes_itself(layer, routing, batch, choice, describe(layer.device)))
+      return Backend::run_routed(layer, routing, batch, choice, workspace, context);
+    stream::run(Queue(layer.device, context, layer.max_sms), layer, batch, workspace, &routing);
+  }
+
+  [[nodiscard]] bool try_block(const core::Layer& layer, const core::Block& block,
+                               const core::Batch& batch, const core::Choice& choice,
+                               std::byte* workspace, const Context& context) const override {
+    const Queue queue(layer.device, context, layer.max_sms);
+    if (static_cast<Pipeline>(choice.variant) != Pipeline::stream ||
+        queue.gpu().arch != Arch::sm90 || !stream::takes_shared(layer, *block.shared) ||
+        !projects(block.router) ||
+        (block.shared_gate.experts != 0 && !projects(block.shared_gate))) {
+      return false;
+    }
+    project_block(queue, block);
+    const bool fused = routes_itself(layer, block.routing, batch, choice, queue.gpu());
+    if (!fused) cuda::route(queue, block.routing);
+    stream::run(queue, layer, batch, workspace, fused ? &block.routing : nullptr, &block);
+    return true;
+  }
+
   [[nodiscard]] bool try_project(const core::Projection& job, Device device,
                                  const Context& context) const override {
     return cuda::try_project(Queue(device, context), job);

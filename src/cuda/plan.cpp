@@ -46,8 +46,10 @@ Workhorse workhorse(const core::Layer& layer, const Gpu& gpu, std::int64_t slots
   return {asked, sm90::obstacle(layer, asked)};
 }
 
-bool may_decode(const core::Layer& layer) {
-  return layer.precision != Precision::a8 && !layer.batch_invariant && stream::takes(layer);
+bool may_decode(const core::Layer& layer, const Workhorse& other) {
+  const bool same_bits = other.obstacle == nullptr && stream::matches_wgmma(layer);
+  return layer.precision != Precision::a8 && stream::takes(layer) &&
+         (same_bits || !layer.batch_invariant);
 }
 
 /// Whether the decode kernels, with 16-bit activations, are within 2% of the wgmma pipeline. They
@@ -77,7 +79,6 @@ int equal_chunks(std::int64_t tokens, std::int64_t most) {
 }
 
 const char* wgmma_reason(const core::Layer& layer, Precision precision) {
-  if (layer.batch_invariant) return "batch_invariant, so every tile has the same form";
   if (layer.precision == Precision::a8) {
     return sm90::has_8_bit_products(layer)
                ? "precision is a8"
@@ -89,6 +90,8 @@ const char* wgmma_reason(const core::Layer& layer, Precision precision) {
   if (sm90::gathers_scales(layer))
     return "the scales are gathered one by one; contiguous ones in groups of a power of two are "
            "faster";
+  if (layer.batch_invariant && !stream::matches_wgmma(layer))
+    return "batch_invariant, and with these weights the decode kernels give other bits";
   return stream::takes(layer) ? "too many rows for the decode kernels"
                               : "the decode kernels do not take these sizes or scales";
 }
@@ -98,7 +101,8 @@ const char* wgmma_reason(const core::Layer& layer, Precision precision) {
 core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k,
                   const Tuning& tuning) {
   const Workhorse other = workhorse(layer, gpu, std::int64_t{tokens} * top_k);
-  if (tuning.decode.value_or(decode_is_as_fast(layer, other, tokens, top_k)) && may_decode(layer)) {
+  if (tuning.decode.value_or(decode_is_as_fast(layer, other, tokens, top_k)) &&
+      may_decode(layer, other)) {
     return {.kernel = "decode_mma",
             .reason =
                 tuning.decode ? kTuned : "few rows for each expert, so weight traffic is the limit",
@@ -126,6 +130,13 @@ core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_
           .variant = static_cast<int>(Pipeline::wgmma),
           .tuning = {tokens, top_k, false, choices.pair_blocks, choices.sort_x, choices.keep_in_l2,
                      choices.combine_early}};
+}
+
+bool routes_itself(const core::Layer& layer, const core::Routing& routing, const core::Batch& batch,
+                   const core::Choice& choice, const Gpu& gpu) {
+  // Only one of its blocks works out the weights, for down.
+  return static_cast<Pipeline>(choice.variant) == Pipeline::stream && gpu.arch == Arch::sm90 &&
+         stream::takes_routing(layer, routing) && batch.weight_on == WeightOn::output;
 }
 
 std::size_t workspace_bytes(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k) {

@@ -12,6 +12,7 @@
 #include "cuda/formats/lane_scales.h"
 #include "cuda/general/plan.h"
 #include "cuda/sm90/plan.h"
+#include "cuda/sm90/schedule.h"
 #include "cuda/sm90/stage_layout.h"
 
 namespace octomoe::cuda {
@@ -106,6 +107,31 @@ TEST(GpuPlan, BatchInvarianceKeepsOneKernelOnOtherGpus) {
   core::Layer layer = layer_of(kMxfp4, Precision::a16);
   layer.batch_invariant = true;
   for (const int tokens : {1, 4096}) EXPECT_EQ(planned(layer, tokens, kRtx4090), "sm80_mma a16");
+}
+
+TEST(GpuPlan, BatchInvarianceDecodesWhereTheBitsAreTheSame) {
+  const auto for_one_token = [](const Storage& storage) {
+    core::Layer layer = layer_of(storage, Precision::automatic);
+    layer.batch_invariant = true;
+    return planned(layer, 1);
+  };
+  for (const Storage& storage : {kFp8, kMxfp4, kNvfp4, kInt4, kAwq})
+    EXPECT_EQ(for_one_token(storage), "decode_mma a16");
+  EXPECT_EQ(for_one_token(kMxfp8), "sm90_wgmma a16");
+}
+
+TEST(GpuPlan, OnlyLongBatchesOfNarrowExpertsPackTheirPartialResults) {
+  const auto packs = [](const core::Layer& layer, Format activations, int tokens) {
+    const std::int64_t slots = std::int64_t{tokens} * kTopK;
+    return sm90::choose(layer, {Format::fp8, activations}, kH100, slots, {}).packed;
+  };
+  core::Layer narrow = layer_of(kFp8, Precision::automatic, 7168, 256);
+  EXPECT_TRUE(packs(narrow, Format::fp8, 4096));
+  EXPECT_FALSE(packs(narrow, Format::fp8, 1024));
+  EXPECT_FALSE(packs(narrow, Format::bf16, 4096));
+  EXPECT_FALSE(packs(layer_of(kFp8, Precision::automatic, 7168, 2048), Format::fp8, 16384));
+  narrow.batch_invariant = true;
+  EXPECT_FALSE(packs(narrow, Format::fp8, 16384));
 }
 
 TEST(GpuPlan, FourBitWeightsGet8BitActivationsOnlyWhenAsked) {

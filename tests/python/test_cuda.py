@@ -376,6 +376,72 @@ def test_down_mixed_with_gate_up(cuda, pair_blocks):
     assert_right(case)
 
 
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize("sort_x", [False, True])
+@pytest.mark.parametrize("combine", [False, True])
+def test_partial_results_in_8_bits(cuda, combine, sort_x, format):
+    """That is what a batch gets whose results L2 cannot keep."""
+    sizes = {"tokens": 333, "total": 5, "hidden": 1296, "dtype": torch.float32}
+    case = make_case(Backend(cuda, "a8"), format=format, bias=True, **sizes)
+    case.options = {"combine": combine, "live_tokens": case.ids.new_tensor(320).int()}
+    wide, packed = results_by_keep_in_l2(case, sort_x)
+    assert_right(case, packed)
+    assert 0.002 < overall_error(packed, wide) < 0.007
+    assert row_errors(packed, wide).max() < 0.01
+
+
+def results_by_keep_in_l2(case, sort_x=False):
+    for keep in (True, False):
+        entry = Entry(1, case.ids.shape[1], sort_x=sort_x, keep_in_l2=keep, combine_early=False)
+        case.experts = case.experts._with_tuning(entry)
+        yield case.run()
+
+
+def test_partial_results_in_8_bits_keep_their_range(cuda):
+    case = make_case(Backend(cuda, "a8"), tokens=200, layout="ungated", activation="relu2")
+    case.x[0], case.x[1, 3] = 0, torch.nan
+    case.x[2] *= 2.0**-50
+    case.x[3] *= 2.0**50
+    wide, packed = results_by_keep_in_l2(case)
+    assert not packed[0].any()
+    assert packed[1].isnan().all()
+    assert row_errors(packed[2:], wide[2:].double()).max() < 0.01
+
+
+INVARIANT_FORMATS = FAST_FORMATS | {"fp8_blocks": {}, "fp8_by_tensor": {"scales": "tensor"}}
+
+
+@pytest.mark.parametrize("style", ["plain", "gpt_oss", "gelu"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *((name, "a16") for name in INVARIANT_FORMATS),
+        *((name, "a8") for name in (*A8_NAMES, "fp8_blocks")),
+    ],
+)
+def test_every_kernel_and_tile_gives_an_invariant_layer_the_same_bits(cuda, name, precision, style):
+    options = {
+        "plain": {},
+        "gpt_oss": {"bias": True, "activation": om.Activation("silu", alpha=1.7, beta=1, limit=2)},
+        "gelu": {"bias": True, "activation": "gelu_tanh"},
+    }[style]
+    sizes = {"tokens": 1500, "experts": 8, "top_k": 3, "hidden": 1312, "intermediate": 352}
+    case = make_case(
+        Backend(cuda, precision), dtype=torch.float32, **sizes, **options, **INVARIANT_FORMATS[name]
+    )
+    case.change_experts(batch_invariant=True)
+    case.options = {"weight_on": "input", "scale": 1.3} if style == "gelu" else {}
+    whole = case.run()
+    assert_right(case, whole)
+    if precision == "a16" and name not in ("fp16", "fp8", "uint8_group_32"):
+        assert case.experts.explain(1, 3).kernel == "decode_mma"
+    for count in (1, 2, 9, 17, 35, 70, 110, 150, 200, 240):
+        part = Case(
+            case.experts, case.x[:count], case.ids[:count], case.weights[:count], case.options
+        )
+        assert torch.equal(part.run(), whole[:count]), count
+
+
 @pytest.mark.parametrize("name", SHAPES)
 def test_benchmark_layer(cuda, isa, name):
     shape, device = SHAPES[name], torch.device(cuda)

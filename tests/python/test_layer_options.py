@@ -97,8 +97,9 @@ def with_a_gate():
 
 
 @pytest.mark.parametrize("make", [with_a_gate, with_everything])
-def test_invariant_experts_make_the_layer_invariant(device, make):
-    layer, x = make().to(device), torch.randn(300, HIDDEN, device=device)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_invariant_experts_make_the_layer_invariant(device, make, dtype):
+    layer, x = make().to(device), torch.randn(300, HIDDEN, dtype=dtype, device=device)
     x[5], x[6] = 0, x[6] * 2.0**-140
     usual, (_, weights) = layer(x), layer.route(x)
     result = made_invariant(layer)(x)

@@ -37,6 +37,15 @@ def test_rule(device, rule, biased, dtype):
     torch.testing.assert_close(weights.double(), expected_weights, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("levels", [1, 2, 5])
+@pytest.mark.parametrize("rule", RULES)
+def test_ties_go_to_the_lowest_index(device, rule, levels):
+    experts, options = RULES[rule]
+    logits = torch.randint(levels, (300, experts), device=device).float()
+    router = om.Router(**options)
+    assert torch.equal(router(logits)[0], model.routing(router, logits)[0])
+
+
 def test_the_bias_is_read_at_each_call(device):
     router = om.Router(1, bias=torch.zeros(4, device=device))
     router.bias[2] = 1

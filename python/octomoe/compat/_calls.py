@@ -104,7 +104,7 @@ def _trace(call: Any, out: Tensor, ids_out: Tensor | None, workspace: Tensor | N
     return forbid_backward(out, tensors)
 
 
-@_ops._operator("out", "ids_out", "workspace")
+@_ops.operator("out", "ids_out", "workspace")
 def described(
     text: str,
     tensors: list[Tensor],

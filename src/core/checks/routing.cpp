@@ -57,4 +57,30 @@ Routing check_routing(const char* call, const Router& router, const Argument& lo
   return routing;
 }
 
+Projection check_projection(const char* call, const Tensor& x, const Tensor& weight,
+                            const std::optional<Tensor>& bias, const Tensor& logits) {
+  const Argument rows(call, "x", x, kFloatTypes);
+  const Argument matrix(call, "weight", weight, kFloatTypes);
+  const Argument out(call, "logits", logits, kValueTypes);
+  if (x.rank != 2) rows.fail_shape("must be [tokens, hidden].");
+  if (weight.rank != 2 || matrix.last() != rows.last()) {
+    matrix.fail_shape("must be [experts, ", rows.last(), "].");
+  }
+  matrix.on(x.device, "x");
+  out.on(x.device, "x").shaped({x.shape[0], weight.shape[0]}, "[tokens, experts]");
+  out.apart_from(rows);
+  out.apart_from(matrix);
+  return {.x = rows.rows(),
+          .weight = matrix.rows(),
+          .bias = bias ? Argument(call, "bias", *bias, kFloatTypes)
+                             .on(x.device, "x")
+                             .shaped({weight.shape[0]}, "[experts]")
+                             .vector()
+                       : Array{},
+          .logits = out.writable_rows(),
+          .tokens = in_range(call, "tokens", x.shape[0], 0, kMaxSlots),
+          .experts = in_range(call, "experts", weight.shape[0], 1, kMaxExperts),
+          .hidden = in_range(call, "hidden", rows.last(), 1, kMaxSize)};
+}
+
 }  // namespace octomoe::core

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/checks/argument.h"
 #include "core/routing.h"
@@ -14,5 +15,8 @@ int check_router(std::int64_t top_k, const RouterOptions& options);
 
 /// Leaves the outputs for the caller to fill in.
 Routing check_routing(const char* call, const Router& router, const Argument& logits);
+
+Projection check_projection(const char* call, const Tensor& x, const Tensor& weight,
+                            const std::optional<Tensor>& bias, const Tensor& logits);
 
 }  // namespace octomoe::core

@@ -38,6 +38,15 @@ using ScaleConverter = Codec<F>::template Scales<kRows>;
 template <class F>
 concept HasGlobalScale = requires { requires F::kGlobalScale; };
 
+/// Pair `index` of a lane's BF16 activations, in the order in which the codes come. Four-bit codes
+/// interleave: a pair is columns c and c + 4.
+template <bool kInterleaves>
+__device__ __forceinline__ std::uint32_t pair_as_coded(const std::uint32_t* pairs, int index) {
+  if (!kInterleaves) return pairs[index];
+  const int first = index / 4 * 4 + index % 4 / 2;
+  return __byte_perm(pairs[first], pairs[first + 2], index % 2 == 0 ? 0x5410 : 0x7632);
+}
+
 /// core::scale_from_bits without a branch. Bits above the scale's own are ignored.
 __device__ __forceinline__ float scale_from_word(std::uint32_t bits, DType type) {
   const bool e8m0 = type == DType::e8m0;

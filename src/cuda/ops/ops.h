@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/batch.h"
+#include "core/block.h"
 #include "core/copies.h"
 #include "core/grouping.h"
 #include "core/handover.h"
@@ -29,7 +30,11 @@ struct Conversion {
 };
 
 void convert(const Queue& queue, const Conversion& job);
+/// Whether the operands have types and rows that the next two take. Their queue has no `max_sms`.
+bool projects(const core::Projection& job);
 bool try_project(const Queue& queue, const core::Projection& job);
+/// The router's product, with the shared expert's h and the logit of its weight.
+void project_block(const Queue& queue, const core::Block& block);
 void route(const Queue& queue, const core::Routing& routing);
 void sort(const Queue& queue, const core::Sorting& sorting, TileList list = {});
 void assign(const Queue& queue, const core::Grouping& grouping);

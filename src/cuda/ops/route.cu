@@ -7,6 +7,7 @@
 
 #include "core/divisor.h"
 #include "cuda/ops/ops.h"
+#include "cuda/ops/route.cuh"
 #include "cuda/ptx/cache.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/ptx/warp.cuh"
@@ -74,7 +75,7 @@ class TokenRouter {
 #pragma unroll 1
     for (int k = 0; k < params_.top_k; ++k) take_best(chosen_[k]);
     __syncwarp();  // The choices and the scores come from all the lanes.
-    store(token, is_padding);
+    store_choice(params_, token, is_padding, all_scores_, chosen_);
     __syncwarp();  // The next token overwrites them.
   }
 
@@ -125,7 +126,9 @@ class TokenRouter {
       for_own([&](int i) { scores_[i] = core::raw_score(rule, scores_[i], largest); });
     };
     float factor = 1;
-    if (params_.score == Score::softmax) {
+    if (ranks_logits(params_)) {
+      for_own([&](int i) { scores_[i] = ranked_logit(scores_[i]); });
+    } else if (params_.score == Score::softmax) {
       float largest = -INFINITY;
       for_own([&](int i) { largest = fmaxf(largest, scores_[i]); });
       apply(Score::softmax, max_over_lanes<kWarp>(largest));
@@ -198,21 +201,6 @@ class TokenRouter {
     });
   }
 
-  __device__ __forceinline__ void store(int token, bool is_padding) const {
-    float sum = 0;
-#pragma unroll 1
-    for (int k = lane_index(); k < params_.top_k; k += kWarp) sum += all_scores_[chosen_[k]];
-    sum = sum_over_warp(sum);
-#pragma unroll 1
-    for (int k = lane_index(); k < params_.top_k; k += kWarp) {
-      const int expert = chosen_[k];
-      const int id = is_padding ? -1 : expert;
-      params_.ids.set_int(token, k, id);
-      if (params_.ids_copy) params_.ids_copy.set_int(token, k, id);
-      params_.weights.set(token, k, params_.weight(all_scores_[expert], sum));
-    }
-  }
-
   const Params& params_;
   int first_;  ///< The lane's first expert.
   float* all_scores_;
@@ -240,9 +228,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 4)
 
 void route(const Queue& queue, const core::Routing& routing) {
   const int needed = core::ceil_div(routing.experts, kWarp);
-  const int lane_experts = needed > 16 ? needed : std::max<int>(4, std::bit_ceil<unsigned>(needed));
+  const int lane_experts = needed > 16 ? needed : core::round_up(needed, 4);
   const auto kernel = lane_experts == 4    ? route_kernel<4>
                       : lane_experts == 8  ? route_kernel<8>
+                      : lane_experts == 12 ? route_kernel<12>
                       : lane_experts == 16 ? route_kernel<16>
                                            : route_kernel<0>;
   const Params params{

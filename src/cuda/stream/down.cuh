@@ -5,6 +5,7 @@
 
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/stream/params.cuh"
+#include "cuda/stream/shared_expert.cuh"
 
 namespace octomoe::cuda::stream {
 
@@ -20,16 +21,11 @@ class DownJobs {
     group_ = team.index - tile_ * groups;
   }
 
-  /// The first output of the block's tile number `tile`.
-  __device__ static int first_output(const Params& params, int tile) {
-    return (tile * params.blocks + blockIdx.x) * kTileOutputs;
-  }
-
   __device__ bool done() const { return tile_ >= tiles_; }
   __device__ int group() const { return group_; }
   __device__ int tile() const { return tile_; }
   __device__ int first_row(int set) const {
-    return first_output(*params_, tile_) + set * kSetOutputs;
+    return params_->first_output(tile_) + set * kSetOutputs;
   }
   __device__ void next() {
     group_ += group_step_;
@@ -48,6 +44,24 @@ class DownJobs {
   int group_;
 };
 
+template <class Weights>
+__device__ __forceinline__ bool is_ordered(const Stream& stream) {
+  return !kIsSm80<Weights> && !Weights::kScalesSteps && stream.ordered;
+}
+
+/// For Stream::ordered: makes a job's sums what the wgmma pipeline stores, with their biases.
+__device__ __forceinline__ void round_as_partials(const core::Matrix& down, int expert,
+                                                  int first_row, Sums& sums) {
+#pragma unroll
+  for (int set = 0; set < 2; ++set) {
+    const int row = min(first_row + set * kSetOutputs + quad_index(), down.rows - 1);
+    const float bias = down.bias_at(expert, row);
+#pragma unroll
+    for (int i = 2 * set; i < 2 * set + 2; ++i)
+      sums.values[i] = core::bf16_to_float(core::float_to_bf16(__fadd_rn(sums.values[i], bias)));
+  }
+}
+
 /// Writes the outputs of `tiles` tiles, whose entries are [tile][slot][warp of the team].
 template <class Weights>
 __device__ __forceinline__ void combine_tiles(const Params& params, const Shared& shared,
@@ -64,7 +78,7 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
   for (unsigned index = threadIdx.x; index < count; index += math_threads<Weights>()) {
     const int tile = index / kTileOutputs & ((1 << tile_shift) - 1);
     const int out_row = index / kTileOutputs >> tile_shift;
-    const int output = DownJobs::first_output(params, first_tile + tile) + index % kTileOutputs;
+    const int output = params.first_output(first_tile + tile) + index % kTileOutputs;
     if (tile >= tiles || output >= down.rows) continue;
     const float base = batch.add && out_row < live_tokens ? batch.add.at(out_row, output) : 0.0F;
     const int first_slot = out_row * terms;
@@ -73,18 +87,19 @@ __device__ __forceinline__ void combine_tiles(const Params& params, const Shared
         &shared.entries[(tile * batch.slots() + first_slot) << team_shift][index % kSetOutputs].x +
         index / kSetOutputs % 2;
     float sum = 0;
-#pragma unroll 8
+#pragma unroll 4
     for (int entry = 0; entry < terms << team_shift; ++entry) {
       const int slot = first_slot + (entry >> team_shift);
-      const float term = shared.weights[slot] * values[entry * kTileOutputs];
-      sum += shared.groups.slot_expert[slot] >= 0 ? term : 0.0F;
+      const float more = fmaf(shared.weights[slot], values[entry * kTileOutputs], sum);
+      sum = shared.groups.slot_expert[slot] >= 0 ? more : sum;
     }
+    const bool lacks_bias = down.bias && !is_ordered<Weights>(params.stream);
 #pragma unroll 1
-    for (int slot = first_slot; down.bias && slot < first_slot + terms; ++slot) {
+    for (int slot = first_slot; lacks_bias && slot < first_slot + terms; ++slot) {
       const int expert = shared.groups.slot_expert[slot];
       if (expert >= 0) sum += shared.weights[slot] * down.bias.at(expert, output);
     }
-    batch.out.set(out_row, output, base + sum * batch.scale);
+    batch.out.set(out_row, output, fmaf(sum, batch.scale, base));
   }
 }
 
@@ -101,18 +116,13 @@ __device__ __forceinline__ void await_cue(const Params& params) {
   asm volatile("bar.sync 2, %0;" ::"r"(math_threads<Weights>()) : "memory");
 }
 
-template <class Weights>
-__device__ __forceinline__ void sync_math_warps() {
-  asm volatile("bar.sync 1, %0;" ::"r"(math_threads<Weights>()) : "memory");
-}
-
 __device__ __forceinline__ void prefetch_biases(const Params& params, const Shared& shared) {
   const core::Layer& layer = params.layer;
   const Groups& groups = shared.groups;
   const int own_tiles = params.own_share(params.tiles);
 #pragma unroll 1
   for (int tile = 0; layer.down.bias && threadIdx.x < *groups.count && tile < own_tiles; ++tile) {
-    prefetch_bias(layer.down, groups.expert[threadIdx.x], DownJobs::first_output(params, tile));
+    prefetch_bias(layer.down, groups.expert[threadIdx.x], params.first_output(tile));
   }
 }
 
@@ -132,8 +142,9 @@ __device__ __forceinline__ void multiply_down(const Params& params, const Shared
     if (first != 0) sync_math_warps<Weights>();  // The entries are free again.
 #pragma unroll 1
     for (; !jobs.done() && jobs.tile() < first + params.round; jobs.next()) {
-      const Sums sums =
-          warp.multiply(groups.expert[jobs.group()], jobs.first_row(0), jobs.first_row(1));
+      Sums sums = warp.multiply(groups.expert[jobs.group()], jobs.first_row(0), jobs.first_row(1));
+      if (is_ordered<Weights>(stream)) [[unlikely]]
+        round_as_partials(down.matrix, groups.expert[jobs.group()], jobs.first_row(0), sums);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int slot = groups.members[jobs.group()].slot[Sums::column(i)];
@@ -148,9 +159,9 @@ __device__ __forceinline__ void multiply_down(const Params& params, const Shared
   }
 }
 
-template <class Weights>
+template <class Weights, class KernelParams>
 __global__ void __maxnreg__(kDownRegisters<Weights>)
-    down_kernel(const __grid_constant__ Params params) {
+    down_kernel(const __grid_constant__ KernelParams params) {
   const Shared shared(params.layout);
   const core::Layer& layer = params.layer;
   const core::Batch& batch = params.batch;
@@ -166,12 +177,18 @@ __global__ void __maxnreg__(kDownRegisters<Weights>)
     shared.weights[slot] =
         batch.factors(batch.top_k.quotient(slot), batch.top_k.remainder(slot)).output;
   }
-  groups.find(layer.subset, batch, stream.group_width);
+  groups.read_ids(layer.subset, batch);
+  groups.find(batch.slots(), stream.group_width);
   const int live_tokens = batch.live();
   const DownJobs jobs(params, *groups.count, Team::of<Weights>(stream));
   constexpr bool kEarly = !kIsSm80<Weights>;
+  const auto add_shared_expert = [&] {
+    if constexpr (std::is_same_v<KernelParams, SharingParams>)
+      run_shared_expert<Weights>(params, shared.entries);
+  };
 
   if constexpr (Weights::kLoadsItself) {
+    add_shared_expert();
     const Fetcher<Weights, DownJobs> fetcher(stream, groups, down, down, jobs);
     if (kEarly) OwnRing<Weights, DownJobs>::fetch_early(stream, shared.rings, fetcher);
     prefetch_biases(params, shared);
@@ -187,6 +204,7 @@ __global__ void __maxnreg__(kDownRegisters<Weights>)
     pdl_wait_and_trigger();
     loader.run(jobs, kEarly ? stream.depth : 0);
   } else {
+    add_shared_expert();
     prefetch_biases(params, shared);
     pdl_wait_and_trigger();
     Cursor<Weights> ring(stream, shared.rings);

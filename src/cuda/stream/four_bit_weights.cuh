@@ -24,6 +24,8 @@ struct FourBitWeights {
   static constexpr bool kLoadsItself = true;
   static constexpr int kCodeBytes = 2 * kSetOutputs * kLineBytes;
   static constexpr int kScaleBytes = (kZeros ? 2 : 1) * kRoomsBytes;
+  static constexpr bool kScalesSteps = false;
+  static constexpr LaneCols kLaneCols = LaneCols::run;
 
   __device__ __forceinline__ static unsigned place(unsigned row, unsigned word) {
     return row * kLineBytes + (word ^ row % 2 * 4) * 16;
@@ -41,7 +43,13 @@ struct FourBitWeights {
       const unsigned leads =
           job.sources[0].runs.scales.leads() | job.sources[1].runs.scales.leads();
       if (kZeros || leads % kRunWordBytes != 0) place_rows(job);
+      converter = {};
     }
+
+    /// What the job's sums of that set still lack.
+    __device__ __forceinline__ float rest(int set) const { return converter.rest(set); }
+
+    ScaleConverter<F, 2> converter;
 
    private:
     __device__ __forceinline__ void place_rows(const Job& job) {
@@ -59,13 +67,14 @@ struct FourBitWeights {
     const Reader& reader;
     unsigned first_step;
     std::uint32_t scales[2 * kStageSteps];  ///< As [step][set].
-    ScaleConverter<F, 2> converter;
 
-    __device__ __forceinline__ Factors(const Reader& of_job, const core::Matrix&, Stage stage,
-                                       unsigned col)
+    /// rescale(set, factor) must multiply that set's sums so far.
+    template <class Rescale>
+    __device__ __forceinline__ Factors(Reader& of_job, const core::Matrix&, Stage stage,
+                                       unsigned col, Rescale rescale)
         : reader(of_job), first_step(col / kStageCols * kStageSteps) {
       reader.template read<ScaleConverter<F, 2>>(stage.scales, first_step, 0, scales);
-      converter.convert(scales, [](int, float) {});  // Each step's sum starts from zero.
+      of_job.converter.convert(scales, rescale);
     }
   };
 
@@ -78,7 +87,6 @@ struct FourBitWeights {
         *reinterpret_cast<uint4*>(words_[set]) =
             *reinterpret_cast<const uint4*>(stage.codes + set * kSetOutputs * kLineBytes +
                                             place(quad_index(), 4 * step + lane_in_quad()));
-        rests_[set] = factors.converter.rest(set);
         expanders_[set] = {factors.scales[2 * step + set],
                            factors.reader.zero(stage.scales, factors.first_step, step, set)};
       }
@@ -88,13 +96,9 @@ struct FourBitWeights {
       return expanders_[set].pair(words_[set], index);
     }
 
-    /// What the step's sum is multiplied by.
-    __device__ __forceinline__ float scale(int set) const { return rests_[set]; }
-
    private:
     alignas(16) std::uint32_t words_[2][4];
     Expander<F, kZeros> expanders_[2];
-    float rests_[2];
   };
 };
 

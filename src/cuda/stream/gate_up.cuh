@@ -1,5 +1,7 @@
 // The first decode kernel. A job is 8 features of one group, with gate and up as its two sets;
 // ungated, it is 16 features. Jobs are dealt out to the blocks in turn, and then to their teams.
+//
+// Given logits, it first chooses the experts: see routing.cuh.
 #pragma once
 
 #include "cuda/ptx/pdl.cuh"
@@ -46,8 +48,11 @@ __device__ __forceinline__ void store_activations(const Params& params, int expe
        ++set, feature += kSetOutputs, sums.x = sums.y) {
     float value = 0;
     if (feature < layer.intermediate()) {
-      value = activation(factors.preactivation(sums.x, layer.gate.bias_at(expert, feature)),
-                         factors.preactivation(sums.y, layer.up.bias_at(expert, feature)));
+      // Rounded at each step, as in the wgmma pipeline.
+      const auto weigh = [&](float sum, const core::Matrix& matrix) {
+        return (__fmul_rn(sum, factors.input) + matrix.bias_at(expert, feature)) * factors.gate_up;
+      };
+      value = activation(weigh(sums.x, layer.gate), weigh(sums.y, layer.up));
     }
     std::uint16_t* target =
         params.h + slot * params.h_stride +
@@ -73,6 +78,36 @@ __device__ __forceinline__ void prefetch_inputs(const Params& params) {
   if (col < stream.cols) prefetch_line(stream.activations + token * stream.activation_stride + col);
 }
 
+/// The block that stores the ids and weights. It has the fewest jobs.
+__device__ __forceinline__ bool stores_routing() { return blockIdx.x == gridDim.x - 1; }
+
+/// The whole block calls this, before the rings are in use.
+__device__ __forceinline__ void route_slots(const RoutingParams& params, const Groups& groups) {
+  const RouteParams& routing = params.routing;
+  auto* scratch =
+      reinterpret_cast<float*>(groups.latest + core::round_up(params.layer.experts(), 8));
+  const int live = params.batch.live();
+  const bool own_is_padding = lane_index() < routing.tokens && routing.is_padding(lane_index());
+#pragma unroll 1
+  for (int first = 0; first < routing.tokens; first += routing.round) {
+    const int count = min(routing.round, routing.tokens - first);
+    if (first != 0) __syncthreads();  // The scratch is free again.
+    score_tokens(routing, scratch, first, count);
+    __syncthreads();
+#pragma unroll 1
+    for (int token = first + warp_index(); token < first + count; token += blockDim.x / kWarp) {
+      const TokenRouter router(routing, scratch, token - first);
+      router.choose();
+      const bool is_padding = __shfl_sync(kAllLanes, own_is_padding, token) != 0;
+      if (lane_index() < routing.top_k) {
+        const int id = is_padding || token >= live ? -1 : router.chosen()[lane_index()];
+        groups.assign(token * routing.top_k + lane_index(), params.layer.subset.local(id));
+      }
+      if (stores_routing()) router.store(token, is_padding);
+    }
+  }
+}
+
 /// What a math warp does.
 template <class Weights, class Ring>
 __device__ __forceinline__ void multiply_gate_up(const Params& params, const Shared& shared,
@@ -82,9 +117,6 @@ __device__ __forceinline__ void multiply_gate_up(const Params& params, const Sha
   const Groups& groups = shared.groups;
   Multiplier<Weights, false, Ring> warp(stream, ring, {layer.gate, params.runs[0]},
                                         {layer.up, params.runs[1]});
-  const int team = math_warp<Weights>() >> stream.team_shift;
-  const int team_threads = kWarp << stream.team_shift;
-  const int part = math_warp<Weights>() & (stream.team_warps() - 1);
 
 #pragma unroll 1
   for (int turn = 0; !jobs.done(); jobs.next(), ++turn) {
@@ -94,6 +126,9 @@ __device__ __forceinline__ void multiply_gate_up(const Params& params, const Sha
     }
     const Sums sums =
         warp.multiply(groups.expert[jobs.group()], jobs.first_row(0), jobs.first_row(1));
+    const int team = math_warp<Weights>() >> stream.team_shift;
+    const int team_threads = kWarp << stream.team_shift;
+    const int part = math_warp<Weights>() & (stream.team_warps() - 1);
     // A team has two sets of entries, so that one barrier for each job is enough.
     Entry* entries =
         shared.entries + (((2 * team + turn % 2) * stream.group_width) << stream.team_shift);
@@ -125,9 +160,9 @@ __device__ __forceinline__ void multiply_gate_up(const Params& params, const Sha
   }
 }
 
-template <class Weights>
+template <class Weights, class KernelParams>
 __global__ void __maxnreg__(kGateUpRegisters<Weights>)
-    gate_up_kernel(const __grid_constant__ Params params) {
+    gate_up_kernel(const __grid_constant__ KernelParams params) {
   const Shared shared(params.layout);
   const core::Layer& layer = params.layer;
   const Stream& stream = params.stream;
@@ -138,24 +173,40 @@ __global__ void __maxnreg__(kGateUpRegisters<Weights>)
   shared.rings.init<Weights>(stream);
   groups.reset(layer.experts());
   prefetch_inputs(params);
+  constexpr bool kRoutes = std::is_same_v<KernelParams, RoutingParams>;
+  if constexpr (kRoutes) {
+    if (stores_routing()) prefetch_logits(params.routing);
+  }
   pdl_wait();
   // Four-bit weights leave the memory time to spare for down's.
   const bool gives_cue = !kIsSm80<Weights> && threadIdx.x == block_threads<Weights>() / 2;
   if (gives_cue) params.cues[blockIdx.x] = Weights::kLoadsItself ? Cue::go : Cue::wait;
-  groups.find(layer.subset, params.batch, stream.group_width);
+  if constexpr (kRoutes) {
+    route_slots(params, groups);
+  } else {
+    groups.read_ids(layer.subset, params.batch);
+  }
+  groups.find(params.batch.slots(), stream.group_width);
+  // Down reads the routing as soon as it starts, which is once a thread of every block has said so.
+  const auto let_down_start = [&] {
+    const bool stored = kRoutes && stores_routing();
+    if (stored && warp_index() != 0) return;
+    if (stored) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    pdl_trigger();
+  };
   const GateUpJobs jobs(params, *groups.count, Team::of<Weights>(stream));
   if constexpr (Weights::kLoadsItself) {
-    pdl_trigger();
+    let_down_start();
     OwnRing<Weights, GateUpJobs> ring(stream, shared.rings, {stream, groups, source, gate, jobs},
                                       false);
     multiply_gate_up<Weights>(params, shared, jobs, ring);
   } else if (split_roles<Weights, kGateUpRegisters<Weights>>()) {
-    pdl_trigger();
+    let_down_start();
     LoaderWarp<Weights, GateUpJobs>(stream, shared.rings, groups, source, gate, layer.experts())
         .run(jobs, 0);
     if (gives_cue) params.cues[blockIdx.x] = Cue::go;
   } else {
-    pdl_trigger();
+    let_down_start();
     Cursor<Weights> ring(stream, shared.rings);
     multiply_gate_up<Weights>(params, shared, jobs, ring);
   }

@@ -34,18 +34,27 @@ struct Groups {
       latest[index] = kMaxGroupSlots - 1;
   }
 
-  /// The whole block calls this. A group gets at most `width` slots, a power of two.
-  __device__ __forceinline__ void find(const core::Subset& subset, const core::Batch& batch,
-                                       int width) const {
+  /// The whole block calls this, with every slot's expert in `batch`.
+  __device__ __forceinline__ void read_ids(const core::Subset& subset,
+                                           const core::Batch& batch) const {
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < batch.slots(); slot += blockDim.x) {
       const int token = batch.top_k.quotient(slot);
       const std::int64_t id = batch.ids.int_at(token, batch.top_k.remainder(slot));
-      members[slot] = {{-1, -1, -1, -1, -1, -1, -1, -1}};
-      slot_expert[slot] = static_cast<std::int16_t>(token < batch.live() ? subset.local(id) : -1);
+      assign(slot, token < batch.live() ? subset.local(id) : -1);
     }
+  }
+
+  __device__ __forceinline__ void assign(int slot, int local) const {
+    members[slot] = {{-1, -1, -1, -1, -1, -1, -1, -1}};
+    slot_expert[slot] = static_cast<std::int16_t>(local);
+  }
+
+  /// The whole block calls this, once it has assigned each slot. A group gets at most `width`
+  /// slots, a power of two.
+  __device__ __forceinline__ void find(int slots, int width) const {
     __syncthreads();
-    if (threadIdx.x < kWarp) place_slots(batch.slots(), width);
+    if (threadIdx.x < kWarp) place_slots(slots, width);
     __syncthreads();
   }
 

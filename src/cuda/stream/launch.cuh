@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "cuda/formats/lane_scales.h"
 #include "cuda/stream/down.cuh"
 #include "cuda/stream/gate_up.cuh"
 #include "cuda/stream/pipeline.h"
@@ -77,9 +78,6 @@ struct BlockPlan {
   int width;
   Depths depths;
   int entries;
-
-  /// A team is a power of two, and the teams are whole.
-  [[nodiscard]] int most_team_warps() const { return std::min(warps & -warps, kMaxTeamWarps); }
 };
 
 /// Each ring needs two stages, so wider groups leave room for fewer warps. On an H200 within 99 KB,
@@ -106,6 +104,11 @@ BlockPlan fit_block(const Call& call) {
   const int stages = std::min(depth(warps, width), Weights::kLoadsItself ? kMaxOwnDepth : 4);
   const int spare = free - stages * warps * ring_stage_bytes<Weights>(width);
   return {warps, width, {stages, stages}, std::min(spare / kEntryBytes, kMaxSlots)};
+}
+
+/// A team is a power of two, and the teams are whole.
+inline int most_team_warps(const core::Layer& layer, const BlockPlan& block) {
+  return layer.batch_invariant ? 1 : std::min(block.warps & -block.warps, kMaxTeamWarps);
 }
 
 template <class Weights>
@@ -152,15 +155,17 @@ inline int likely_groups(const core::Layer& layer, const core::Batch& batch) {
 
 /// Fills in what both kernels share, lays out the shared memory, and launches. `room` is the shared
 /// memory that the predecessor's block leaves. It returns what this kernel's block leaves.
-template <class Weights>
-int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buffers& buffers,
-           int warps, int entries, int room) {
+template <class Weights, class KernelParams>
+int launch(const Call& call, void (*kernel)(KernelParams), KernelParams params, int warps,
+           int entries, int room) {
+  const Buffers& buffers = call.buffers;
   const int slots = params.batch.slots();
   params.h = buffers.h;
   params.h_stride = buffers.h_stride;
   params.h_type = buffers.h_type;
   params.h_interleaved = core::facts_of(params.layer.down.format).bits == 4;
   params.cues = buffers.cues;
+  params.stream.ordered = params.layer.batch_invariant;
   const int stages = warps * params.stream.depth;
   int used = stages * Weights::kCodeBytes;
   const auto take = [&](std::size_t bytes) {
@@ -178,7 +183,7 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
   // Two blocks of down on a multiprocessor would leave another idle. So a block either fits beside
   // gate_up's, which is already on each of them, or asks for more than half.
   if (!kIsSm80<Weights> && bytes > room) bytes = std::max(bytes, kTwoBlockBytes / 2 + 128);
-  queue.launch_with_pdl(
+  call.queue.launch_with_pdl(
       kernel, {params.blocks, warps * kRingThreads<Weights>, static_cast<std::size_t>(bytes)},
       params);
   return kTwoBlockBytes - bytes;
@@ -186,33 +191,53 @@ int launch(const Queue& queue, void (*kernel)(Params), Params params, const Buff
 
 template <class Weights>
 int launch_gate_up(const Call& call) {
-  const auto& [queue, layer, batch, buffers, runs, x] = call;
+  const auto& [queue, layer, batch, buffers, runs, x, routing, whole] = call;
   const BlockPlan block = plan_block<Weights>(call);
   const int tiles = buffers.h_stride / (layer.activation.gated ? kSetOutputs : kTileOutputs);
   const int blocks = std::min(queue.sms(), kMaxBlocks);
   const int jobs = core::ceil_div(likely_groups(layer, batch) * tiles, blocks);
-  return launch<Weights>(
-      queue, gate_up_kernel<Weights>,
-      {.stream = {.activations = static_cast<const std::uint16_t*>(x.data),
-                  .activation_stride = x.row_stride,
-                  .slots_per_row = batch.top_k,
-                  .cols = layer.hidden(),
-                  .team_shift = team_shift<Weights>(buffers.x_stride, block.warps,
-                                                    block.most_team_warps(), jobs),
-                  .group_width = block.width,
-                  .depth = block.depths.gate_up,
-                  .row_type = x.dtype == DType::fp16 ? RowType::fp16 : RowType::bf16},
-       .tiles = tiles,
-       .blocks = blocks,
-       .batch = batch,
-       .layer = layer,
-       .runs = {with_rooms(runs[0]), with_rooms(runs[1])}},
-      buffers, block.warps, 2 * block.warps * block.width, kTwoBlockBytes);
+  const Params params{
+      .stream = {.activations = static_cast<const std::uint16_t*>(x.data),
+                 .activation_stride = x.row_stride,
+                 .slots_per_row = batch.top_k,
+                 .cols = layer.hidden(),
+                 .team_shift = team_shift<Weights>(buffers.x_stride, block.warps,
+                                                   most_team_warps(layer, block), jobs),
+                 .group_width = block.width,
+                 .depth = block.depths.gate_up,
+                 .row_type = x.dtype == DType::fp16 ? RowType::fp16 : RowType::bf16},
+      .tiles = tiles,
+      .blocks = blocks,
+      .batch = batch,
+      .layer = layer,
+      .runs = {with_rooms(runs[0]), with_rooms(runs[1])}};
+  const auto with = [&]<class KernelParams>(const KernelParams& all) {
+    return launch<Weights>(call, gate_up_kernel<Weights, KernelParams>, all, block.warps,
+                           2 * block.warps * block.width, kTwoBlockBytes);
+  };
+  if constexpr (!kIsSm80<Weights> && Weights::Codes::kFormat != Format::fp16) {
+    // Routing borrows the rings, after Groups::latest.
+    const int bytes = block.warps * block.depths.gate_up * Weights::kCodeBytes -
+                      core::round_up(layer.experts(), 8) * static_cast<int>(sizeof(std::uint16_t));
+    if (routing)
+      return with(RoutingParams{params, {*routing, block.warps * kRingThreads<Weights>, bytes}});
+  }
+  return with(params);
+}
+
+inline SharedExpert shared_expert(const core::Block& block) {
+  const core::Matrix& down = block.shared->down;
+  return {block.h,
+          static_cast<const float*>(block.shared_gate.logits.data),
+          block.shared_scale,
+          down.cols / 8 * core::facts_of(down.format).bits,
+          with_lane_scales(down),
+          block.shared_out};
 }
 
 template <class Weights>
 void launch_down(const Call& call, int room) {
-  const auto& [queue, layer, batch, buffers, runs, x] = call;
+  const auto& [queue, layer, batch, buffers, runs, x, routing, whole] = call;
   const BlockPlan block = plan_block<Weights>(call);
   const int tiles = core::ceil_div(layer.hidden(), kTileOutputs);
   // As few blocks as take the same number of turns, so that they all finish together.
@@ -220,7 +245,7 @@ void launch_down(const Call& call, int room) {
       core::ceil_div(tiles, core::ceil_div(tiles, std::min(queue.sms(), kMaxBlocks)));
   const int shift =
       team_shift<Weights>(buffers.h_stride, block.warps,
-                          std::min(block.most_team_warps(), block.entries / batch.slots()),
+                          std::min(most_team_warps(layer, block), block.entries / batch.slots()),
                           likely_groups(layer, batch) * core::ceil_div(tiles, blocks));
   const int tile_entries = batch.slots() << shift;
   // Each round ends in a barrier, so it gets all the entries that fit beside gate_up.
@@ -231,37 +256,49 @@ void launch_down(const Call& call, int room) {
       !kIsSm80<Weights> && spare > 0 ? spare / static_cast<int>(sizeof(Entry)) : block.entries;
   const int round =
       std::clamp(std::min(entries, kMaxSlots) / tile_entries, 1, core::ceil_div(tiles, blocks));
-  launch<Weights>(queue, down_kernel<Weights>,
-                  {.stream = {.activations = buffers.h,
-                              .activation_stride = buffers.h_stride,
-                              .cols = buffers.h_stride,
-                              .team_shift = shift,
-                              .group_width = block.width,
-                              .depth = depth,
-                              .row_type = buffers.h_type},
-                   .tiles = tiles,
-                   .blocks = blocks,
-                   .round = round,
-                   .batch = batch,
-                   .layer = layer,
-                   .runs = {with_rooms(runs[2])}},
-                  buffers, block.warps, round * tile_entries, room);
+  const Params params{.stream = {.activations = buffers.h,
+                                 .activation_stride = buffers.h_stride,
+                                 .cols = buffers.h_stride,
+                                 .team_shift = shift,
+                                 .group_width = block.width,
+                                 .depth = depth,
+                                 .row_type = buffers.h_type},
+                      .tiles = tiles,
+                      .blocks = blocks,
+                      .round = round,
+                      .batch = batch,
+                      .layer = layer,
+                      .runs = {with_rooms(runs[2])}};
+  const auto with = [&]<class KernelParams>(const KernelParams& all, int least_entries) {
+    launch<Weights>(call, down_kernel<Weights, KernelParams>, all, block.warps,
+                    std::max(round * tile_entries, least_entries), room);
+  };
+  if constexpr (!kIsSm80<Weights> && Weights::kLaneCols != LaneCols::half_runs) {
+    if (whole)
+      return with(SharingParams{params, shared_expert(*whole)},
+                  block.warps * std::min(batch.tokens, kMaxGroupSlots));
+  }
+  with(params, 0);
 }
 
 /// Calls visit(an object of the Weights that read this matrix).
 template <class F, Arch kArch, class Visit>
-void visit_weights(const core::Matrix& matrix, Visit given) {
+void visit_weights(const core::Matrix& matrix, bool ordered, Visit given) {
   const auto visit = [&]<class Plain>(Plain) {
     given(std::conditional_t<kArch == Arch::sm80, OnSm80<Plain>, Plain>{});
   };
   const auto with = [&]<bool kZeros>(std::bool_constant<kZeros>) {
     if constexpr (F::kBits == 8) {
-      if (!matrix.scales.constant_over_cols(kStepCols)) return visit(Weights<F, kZeros, true>{});
+      if (!matrix.scales.constant_over_cols(kStepCols))
+        return visit(Weights<F, kZeros, Scaling::lanes>{});
+    }
+    if constexpr (F::kBits == 8 && kArch == Arch::sm90) {
+      if (ordered) return visit(Weights<F, kZeros, Scaling::ordered>{});
     }
     if constexpr (F::kBits == 4) {
       visit(FourBitWeights<F, kZeros>{});
     } else {
-      visit(Weights<F, kZeros, false>{});
+      visit(Weights<F, kZeros, Scaling::sums>{});
     }
   };
   if (matrix.zeros.data == nullptr) return with(std::false_type{});
@@ -271,14 +308,14 @@ void visit_weights(const core::Matrix& matrix, Visit given) {
 template <class F, Arch kArch>
 int Kernels<F, kArch>::gate_up(const Call& call) {
   int room = 0;
-  visit_weights<F, kArch>(call.layer.gate,
+  visit_weights<F, kArch>(call.layer.gate, call.layer.batch_invariant,
                           [&]<class Weights>(Weights) { room = launch_gate_up<Weights>(call); });
   return room;
 }
 
 template <class F, Arch kArch>
 void Kernels<F, kArch>::down(const Call& call, int room) {
-  visit_weights<F, kArch>(call.layer.down,
+  visit_weights<F, kArch>(call.layer.down, call.layer.batch_invariant,
                           [&]<class Weights>(Weights) { launch_down<Weights>(call, room); });
 }
 

@@ -14,9 +14,8 @@ using Entry = float2[kSetOutputs];
 struct Sums {
   float values[4] = {};
 
-  __device__ __forceinline__ void scale(float first_set, float second_set) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] *= i < 2 ? first_set : second_set;
+  __device__ __forceinline__ void scale(int set, float factor) {
+    values[2 * set] *= factor, values[2 * set + 1] *= factor;
   }
   __device__ __forceinline__ static int column(int i) { return 2 * lane_in_quad() + i; }
   __device__ __forceinline__ void store(int i, Entry& entry) const {
@@ -47,28 +46,40 @@ __device__ __forceinline__ void add_fp16_step(Sums& sums, const Step& weights, c
   for (int i = 0; i < 4; ++i) sums.values[i] += products[i];
 }
 
-template <class F, bool kInterleaves, class Step>
-__device__ __forceinline__ void add_step(Sums& sums, const Step& weights, const RowStep& rows,
-                                         RowType type) {
-  if (F::kFormat == Format::fp16) return add_fp16_step(sums, weights, rows, type);
-  float products[4] = {};
+template <bool kInterleaves, class Step>
+__device__ __forceinline__ void add_products(float (&sums)[4], const Step& weights,
+                                             const RowStep& rows) {
 #pragma unroll
   for (int index = 0; index < kLanePairs; index += 2) {
     std::uint32_t a[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = weights.pair(i % 2, index + i / 2);
-    mma_bf16(products, a, rows.pair<kInterleaves>(index), rows.pair<kInterleaves>(index + 1));
+    mma_bf16(sums, a, pair_as_coded<kInterleaves>(rows.pairs, index),
+             pair_as_coded<kInterleaves>(rows.pairs, index + 1));
   }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sums.values[i] += weights.scale(i / 2) * products[i];
 }
 
-/// A math warp. `kOrdered` is whether the activations are already in the order of the codes, and
+template <class Weights, bool kInterleaves>
+__device__ __forceinline__ void add_step(Sums& sums, const typename Weights::Step& weights,
+                                         const RowStep& rows, RowType type) {
+  if constexpr (Weights::Codes::kFormat == Format::fp16) {
+    add_fp16_step(sums, weights, rows, type);
+  } else if constexpr (Weights::kScalesSteps) {
+    float products[4] = {};
+    add_products<kInterleaves>(products, weights, rows);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums.values[i] += weights.scale(i / 2) * products[i];
+  } else {
+    add_products<kInterleaves>(sums.values, weights, rows);
+  }
+}
+
+/// A math warp. `kPermuted` is whether the activations are already in the order of the codes, and
 /// `Ring` is a Cursor or an OwnRing.
-template <class Weights, bool kOrdered, class Ring>
+template <class Weights, bool kPermuted, class Ring>
 class Multiplier {
   using Codes = Weights::Codes;
-  static constexpr bool kInterleaves = Codes::kBits == 4 && !kOrdered;
+  static constexpr bool kInterleaves = Codes::kBits == 4 && !kPermuted;
 
   /// Refilling a stage with zero points leaves no registers for the second step.
   static constexpr bool kReleasesLate = requires { requires Weights::kZeros; };
@@ -91,28 +102,31 @@ class Multiplier {
       return HasGlobalScale<Codes> ? job.sources[set].matrix.global_scale_at(job.expert) : 1;
     };
     const float2 global = {global_scale(0), global_scale(1)};
-    // An empty column reads another's row, or stale bytes. They reach only its own unused sums.
-    const int row = min(quad_index(), stream_.group_width - 1);
+    constexpr LaneCols kCols = Weights::kLaneCols;
+    const unsigned row = RowStep::start(kCols, stream_.group_width);
     Sums sums;
     int col = first_col(stream_);
 #pragma unroll 1
     do {
       const Stage stage = ring_.stage();
       ring_.wait();
-      const typename Weights::Factors factors(reader_, first_.matrix, stage, col);
-      add_step<Codes, kInterleaves>(sums, typename Weights::Step(factors, stage, 0),
-                                    {stage.rows, row, 0}, stream_.row_type);
+      const typename Weights::Factors factors(
+          reader_, first_.matrix, stage, col,
+          [&](int set, float factor) { sums.scale(set, factor); });
+      add_step<Weights, kInterleaves>(sums, {factors, stage, 0}, {stage.rows, kCols, row, 0},
+                                      stream_.row_type);
       const typename Weights::Step weights(factors, stage, 1);
-      const RowStep rows(stage.rows, row, 1);
+      const RowStep rows(stage.rows, kCols, row, 1);
       if (!kReleasesLate) ring_.release();
       if (Codes::kBits != 4 || col + kStepCols < stream_.cols) {
-        add_step<Codes, kInterleaves>(sums, weights, rows, stream_.row_type);
+        add_step<Weights, kInterleaves>(sums, weights, rows, stream_.row_type);
       }
       if (kReleasesLate) ring_.release();
       ring_.advance();
       col += stream_.team_cols();
     } while (col < stream_.cols);
-    sums.scale(global.x, global.y);
+    sums.scale(0, reader_.rest(0) * global.x);
+    sums.scale(1, reader_.rest(1) * global.y);
     return sums;
   }
 

@@ -8,9 +8,13 @@
 // groups, the two fit side by side.
 #pragma once
 
+#include <type_traits>
+
+#include "cuda/ptx/constant.cuh"
 #include "cuda/stream/loader.cuh"
 #include "cuda/stream/multiplier.cuh"
 #include "cuda/stream/own_ring.cuh"
+#include "cuda/stream/routing.cuh"
 #include "cuda/stream/weights.cuh"
 
 namespace octomoe::cuda::stream {
@@ -21,10 +25,11 @@ inline constexpr int kTileOutputs = 2 * kSetOutputs;
 /// one. A step that needs more keeps the two blocks apart, as stages of 16-bit weights do anyway.
 /// On sm_80 a block has the multiprocessor to itself.
 template <class Weights>
-inline constexpr int kGateUpRegisters = kIsSm80<Weights>              ? 128
-                                        : Weights::kLoadsItself       ? 88
-                                        : Weights::Codes::kBits == 16 ? 80
-                                                                      : 72;
+inline constexpr int kGateUpRegisters = kIsSm80<Weights>                             ? 128
+                                        : Weights::kLoadsItself                      ? 88
+                                        : Weights::Codes::kFormat == Format::fp16    ? 88
+                                        : requires { requires Weights::kLargeStep; } ? 80
+                                                                                     : 72;
 template <class Weights>
 inline constexpr int kDownRegisters = kIsSm80<Weights>                             ? 128
                                       : Weights::kLoadsItself                      ? 80
@@ -87,24 +92,47 @@ struct Params {
   __device__ int own_share(int total) const {
     return blocks.quotient(total + blocks - 1 - blockIdx.x);
   }
+  /// In down, that of the block's tile number `tile`.
+  __device__ int first_output(int tile) const {
+    return (tile * blocks + blockIdx.x) * kTileOutputs;
+  }
 };
+
+/// What each of the next two adds gets a kernel of its own. Even where it was only jumped over, it
+/// cost the others over a microsecond.
+struct RoutingParams : Params {
+  RouteParams routing;
+};
+
+/// See shared_expert.cuh.
+struct SharedExpert {
+  const std::uint16_t* h;
+  const float* gate_logits;
+  float scale;
+  int row_bytes;
+  core::Matrix down;
+  core::Array out;
+};
+
+struct SharingParams : Params {
+  SharedExpert shared;
+};
+
+template <class Weights>
+__device__ __forceinline__ void sync_math_warps() {
+  asm volatile("bar.sync 1, %0;" ::"r"(math_threads<Weights>()) : "memory");
+}
 
 /// From memory, a bias would hold up every warp that waits for the sum.
 __device__ __forceinline__ void prefetch_bias(const core::Matrix& matrix, int expert, int row) {
   if (matrix.bias && row < matrix.rows) prefetch_line(matrix.bias.address(expert, row));
 }
 
-/// Brings the parameters into the constant cache, while the block has to wait anyway.
-template <class Weights>
-__device__ __forceinline__ void warm_up(const Params& params) {
-  constexpr int kBytes = sizeof(Params) - (Weights::Codes::kBits == 4 ? 0 : sizeof(params.runs));
-  constexpr int kLineWords = 64 / sizeof(int);
-  int bits = 0;
-  for (int i = warp_index() * kLineWords; i < kBytes / sizeof(int);
-       i += block_threads<Weights>() / kWarp * kLineWords) {
-    bits |= reinterpret_cast<const int*>(&params)[i];
-  }
-  if (bits == 0x1E3779B9) __nanosleep(1);  // Any use keeps the loads.
+template <class Weights, class KernelParams>
+__device__ __forceinline__ void warm_up(const KernelParams& params) {
+  constexpr bool kSkipsRuns = std::is_same_v<KernelParams, Params> && Weights::Codes::kBits != 4;
+  warm_up_parameters<sizeof(params) - (kSkipsRuns ? sizeof(params.runs) : 0)>(
+      &params, block_threads<Weights>() / kWarp);
 }
 
 }  // namespace octomoe::cuda::stream

@@ -20,7 +20,7 @@ void launch_both(const Call& call) {
 }  // namespace
 
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-         std::byte* workspace) {
+         std::byte* workspace, const core::Routing* routing, const core::Block* block) {
   const core::Layer laned = with_lane_scales(layer);
   core::Arena arena(workspace);
   const Buffers buffers(arena, layer, batch.tokens, batch.top_k);
@@ -31,7 +31,7 @@ void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
     x = {buffers.x, buffers.x_stride, 1, dtype};
     convert(queue, {batch.x, x, batch.tokens, layer.hidden()});
   }
-  const Call call{queue, laned, batch, buffers, find_runs(laned), x};
+  const Call call{queue, laned, batch, buffers, find_runs(laned), x, routing, block};
   switch (queue.gpu().arch) {
     case Arch::sm80: return launch_both<Arch::sm80>(call);
     case Arch::sm90: return launch_both<Arch::sm90>(call);

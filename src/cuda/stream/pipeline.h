@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/batch.h"
+#include "core/block.h"
 #include "core/layer.h"
 #include "cuda/formats/scale_runs.h"
 #include "cuda/runtime.h"
@@ -11,8 +12,11 @@
 
 namespace octomoe::cuda::stream {
 
+/// With `routing`, gate_up first makes the batch's ids and weights. With `block`, down adds the
+/// shared expert's result.
 void run(const Queue& queue, const core::Layer& layer, const core::Batch& batch,
-         std::byte* workspace);
+         std::byte* workspace, const core::Routing* routing = nullptr,
+         const core::Block* block = nullptr);
 
 /// What both kernels are launched from.
 struct Call {
@@ -22,6 +26,8 @@ struct Call {
   Buffers buffers;
   LayerRuns runs;
   core::Array x;  ///< In 16 bits, with aligned rows.
+  const core::Routing* routing;
+  const core::Block* block;
 };
 
 /// The launches for weights of format F: see launch.cuh.

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/arena.h"
+#include "core/block.h"
 #include "core/layer.h"
 
 namespace octomoe::cuda::stream {
@@ -42,6 +43,16 @@ inline constexpr int kMaxSlots = 512;
 /// Whether the weights are aligned 16-byte words in whole sets of rows, with scales that a stage
 /// has room for.
 bool takes(const core::Layer& layer);
+
+/// Whether gate_up can route by this rule: see routing.cuh.
+bool takes_routing(const core::Layer& layer, const core::Routing& routing);
+inline constexpr int kMaxRoutedExperts = 1024;
+
+/// Whether they can add its terms as the wgmma pipeline does: see Stream::ordered.
+bool matches_wgmma(const core::Layer& layer);
+
+/// Whether ops/logits.cu and the down kernel of `layer` can run that shared expert between them.
+bool takes_shared(const core::Layer& layer, const core::Layer& shared);
 
 std::size_t workspace_bytes(const core::Layer& layer, int tokens, int top_k);
 

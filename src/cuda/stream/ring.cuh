@@ -56,6 +56,9 @@ struct Stream {
   int group_width;
   int depth;  ///< The stages in a ring.
   RowType row_type;
+  /// Whether each sum has the wgmma pipeline's bits, for batch_invariant. A team is then one warp,
+  /// and each mma takes the 16 columns that a wgmma would.
+  bool ordered;
 
   __device__ int team_warps() const { return 1 << team_shift; }
   __device__ int team_cols() const { return kStageCols << team_shift; }

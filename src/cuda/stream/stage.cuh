@@ -6,6 +6,8 @@
 #include <cstdint>
 
 #include "cuda/formats/scale_runs.h"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/ptxas.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/rows/quartet.cuh"
@@ -54,30 +56,47 @@ struct Stage {
 };
 
 /// Where a stage of activations keeps eight columns, so that neighbouring lanes read different
-/// banks. They stay within their 128 bytes, or cp.async would ask L2 for each part of a line
-/// separately.
+/// banks in each of RowStep's ways. They stay within their 128 bytes, or cp.async would ask L2 for
+/// each part of a line separately.
 __device__ __forceinline__ unsigned row_offset(unsigned row, unsigned octet) {
-  return row * kRowBytes + (octet ^ octet / 8 % 2 ^ row % 2 * 2) * 16;
+  return row * kRowBytes + (octet ^ octet / 8 % 2 ^ 0x65742130U >> 4 * row & 7) * 16;
 }
+
+/// Which columns of a step a lane multiplies. Each mma takes the next four of every lane.
+enum class LaneCols : std::uint8_t {
+  run,        ///< 32 consecutive ones, as in the wgmma pipeline for four-bit weights.
+  half_runs,  ///< 16 of each half, as there for 8-bit weights.
+  pairs,      ///< Two of each eight, so that an mma's columns are consecutive, as there for BF16.
+};
 
 /// The lane's part of a step of a row of activations.
 struct RowStep {
   alignas(16) std::uint32_t pairs[kLanePairs];
 
-  __device__ __forceinline__ RowStep(const std::uint8_t* rows, int row, int step) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      reinterpret_cast<uint4*>(pairs)[i] = *reinterpret_cast<const uint4*>(
-          rows + (row_offset(row, 4 * lane_in_quad()) ^ i * 16) + step * 2 * kStepCols);
-    }
+  /// Where the lane starts to read, for a group of that width. An empty column reads another's row,
+  /// or stale bytes. They reach only its own unused sums.
+  __device__ __forceinline__ static unsigned start(LaneCols cols, int width) {
+    if (cols == LaneCols::pairs)
+      return row_offset(min(lane_index() % 8, width - 1), lane_index() / 8);
+    return row_offset(min(quad_index(), width - 1),
+                      lane_in_quad() * (cols == LaneCols::run ? 4 : 2));
   }
 
-  /// Pair `index` in the order in which the codes come: with `kInterleaves`, columns c and c + 4.
-  template <bool kInterleaves>
-  __device__ __forceinline__ std::uint32_t pair(int index) const {
-    if (!kInterleaves) return pairs[index];
-    const int first = index / 4 * 4 + index % 4 / 2;
-    return __byte_perm(pairs[first], pairs[first + 2], index % 2 == 0 ? 0x5410 : 0x7632);
+  __device__ __forceinline__ RowStep(const std::uint8_t* rows, LaneCols cols, unsigned start,
+                                     int step) {
+    // Octet 8 is 128 bytes on, and swizzled as the next.
+    const unsigned second_half = cols == LaneCols::run ? 32 : 128 + 16;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const unsigned offset =
+          start ^ i / 2 * second_half ^ i % 2 * (cols == LaneCols::pairs ? 64 : 16);
+      const std::uint8_t* source = rows + offset + step * 2 * kStepCols;
+      if (cols == LaneCols::pairs) {
+        ldmatrix_x4(reinterpret_cast<std::uint32_t (&)[4]>(pairs[4 * i]), shared_address(source));
+      } else {
+        reinterpret_cast<uint4*>(pairs)[i] = *reinterpret_cast<const uint4*>(source);
+      }
+    }
   }
 
   /// Pair `index` and the next, for an even index.

@@ -12,12 +12,19 @@
 
 namespace octomoe::cuda::stream {
 
-/// `kZeros` is whether the matrix has zero points of its own, and `kPerLane` whether its scales
-/// may change within a step.
-template <class F, bool kZeros, bool kPerLane>
+/// Where the scales of 8-bit weights apply.
+enum class Scaling : std::uint8_t {
+  sums,     ///< One for each step, to its products.
+  ordered,  ///< The same to its weights, for Stream::ordered.
+  lanes,    ///< They change within a step, so each lane's go to its weights.
+};
+
+/// `kZeros` is whether the matrix has zero points of its own.
+template <class F, bool kZeros, Scaling kScaling>
 class Weights {
-  using Scales = ScaleLoader<F, kZeros, kPerLane>;
+  static constexpr bool kPerLane = kScaling == Scaling::lanes;
   static constexpr bool kPerStep = F::kScaled && !kPerLane;
+  using Scales = ScaleLoader<F, kZeros, kPerLane>;
 
   /// The codes lie as [set][line][row][128 bytes]. A lane has as many words in a step as a row has
   /// lines in a stage.
@@ -25,9 +32,10 @@ class Weights {
   static constexpr int kSetLineBytes = kSetOutputs * kLineBytes;
   static constexpr int kWordCols = 128 / F::kBits;
 
-  /// Permutes the words of a line, so that the lanes of two quads read different banks.
+  /// Permutes the words of a line, so that the lanes of two quads read different banks, or for
+  /// ldmatrix its eight rows.
   __device__ __forceinline__ static unsigned swizzle(unsigned row, unsigned line) {
-    return kLines == 2 ? row : row % 2 + line % 2 * 2;
+    return kLines == 2 ? row % 2 * 5 : F::kFormat == Format::bf16 ? row : row % 2 + line % 2 * 2;
   }
 
  public:
@@ -39,6 +47,12 @@ class Weights {
   static constexpr bool kLargeStep = F::kBits == 16 || (F::kBits == 8 && kPerLane);
   /// Those that a loader can give to its math warp.
   static constexpr int kSpareRegisters = kPerLane || kZeros ? 8 : 16;
+
+  /// Whether a step's products are scaled, or else go straight to the sums.
+  static constexpr bool kScalesSteps = F::kScaled && kScaling == Scaling::sums;
+  static constexpr LaneCols kLaneCols = F::kFormat == Format::bf16     ? LaneCols::pairs
+                                        : kScaling == Scaling::ordered ? LaneCols::half_runs
+                                                                       : LaneCols::run;
 
   /// Sixteen lanes pass the first set's matrix, and sixteen the second's. All pass the same one as
   /// `either`: with zero points, there are no registers for what the two have in common.
@@ -108,6 +122,7 @@ class Weights {
   struct Reader {
     __device__ __forceinline__ explicit Reader(const Job&) {}
     __device__ __forceinline__ void start(const Job&) const {}
+    __device__ __forceinline__ float rest(int) const { return 1; }
   };
 
   /// The lane's scales for a stage, once it has landed.
@@ -117,7 +132,9 @@ class Weights {
     float fetched = 1;  ///< With `kPerStep`, the one that this lane's loader brought.
     std::uint32_t own[2 * kStageSteps] = {};  ///< With `kPerLane`, as [step][set].
 
-    __device__ __forceinline__ Factors(const Reader&, const core::Matrix& matrix, Stage stage, int)
+    template <class Rescale>
+    __device__ __forceinline__ Factors(const Reader&, const core::Matrix& matrix, Stage stage, int,
+                                       Rescale)
         : staged(reinterpret_cast<const Scales::Values*>(stage.scales)),
           zero_mask(matrix.zero_mask()) {
       const DType type = matrix.scales.dtype;
@@ -140,10 +157,20 @@ class Weights {
       for (int set = 0; set < 2; ++set) {
 #pragma unroll
         for (int i = 0; i < kLines; ++i) {
-          const unsigned word = (4 * step + lane_in_quad()) * kLines + i;
-          reinterpret_cast<uint4*>(words_[set])[i] = *reinterpret_cast<const uint4*>(
-              stage.codes + (set * kLines + word / 8) * kSetLineBytes + quad_index() * kLineBytes +
-              (word % 8 ^ swizzle(quad_index(), word / 8)) * 16);
+          const auto place = [&](unsigned row, unsigned line, unsigned word) {
+            return stage.codes + (set * kLines + line) * kSetLineBytes + row * kLineBytes +
+                   (word ^ swizzle(row, line)) * 16;
+          };
+          auto& words = reinterpret_cast<std::uint32_t (&)[4]>(words_[set][4 * i]);
+          if constexpr (F::kFormat == Format::bf16) {
+            ldmatrix_x4(words, shared_address(place(lane_index() % 8, 2 * step + i / 2,
+                                                    i % 2 * 4 + lane_index() / 8)));
+          } else {
+            const unsigned word =
+                kLaneCols == LaneCols::run ? lane_in_quad() * kLines + i : lane_in_quad() + 4 * i;
+            reinterpret_cast<uint4&>(words) = *reinterpret_cast<const uint4*>(
+                place(quad_index(), kLines == 2 ? step : 2 * step + word / 8, word % 8));
+          }
         }
         const int place = 2 * set + step;
         scales_[set] =
@@ -153,13 +180,14 @@ class Weights {
             kZeros ? factors.staged[1].bits(place, kPerLane ? lane_index() : quad_index()) &
                          factors.zero_mask
                    : F::kZero;
-        expanders_[set] = {factors.own[2 * step + set], zero};
+        expanders_[set] = {kPerLane ? factors.own[2 * step + set] : __float_as_uint(scales_[set]),
+                           zero};
         offsets_[set] = zero_offset(zero);
       }
     }
 
     __device__ __forceinline__ std::uint32_t pair(int set, int index) const {
-      if constexpr (kPerLane) {
+      if constexpr (kScaling != Scaling::sums) {
         return expanders_[set].pair(words_[set], index);
       } else {
         return Codec<F>::unscaled(words_[set], index, offsets_[set]);
