@@ -1,7 +1,7 @@
 """The options that `experts(...)`, `moe` and `reference` share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -66,6 +66,25 @@ class Options(NamedTuple):
         if self.combine:  # Three times as quick as new_empty.
             return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
         return x.new_empty((*x.shape[:-1], top_k, *x.shape[-1:]), dtype=dtype)
+
+
+#: The fields of Options. A plain tuple takes a tenth of the time to make.
+Given = tuple[Any, ...]
+
+
+def usual_spec(options: Given) -> arguments.Spec | None:
+    """`Options.spec` at once, if the options need no conversion and combine the slots."""
+    x_scale, scale, weight_on, combine, add, live_tokens, ids_out, padding = options
+    if (
+        x_scale is None
+        and padding is None
+        and combine is True
+        and type(scale) is float
+        and type(weight_on) is str
+        and weight_on == WEIGHT_ON[0]
+    ):
+        return (None, scale, 0, True, add, live_tokens, ids_out, None)
+    return None
 
 
 def _flags(call: str, padding: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from octomoe import _arguments as arguments
 from octomoe import _native, _ops, _tuning
 from octomoe._autograd import forbid_backward
-from octomoe._call import Options, top_k_of
+from octomoe._call import FP8, Given, Options, top_k_of, usual_spec
 from octomoe._nests import node
 from octomoe._origin import Origin
 from octomoe.activation import KINDS, Activation
@@ -72,7 +72,7 @@ class Experts:
         first_expert: The global id of the first expert held.
         num_experts: The experts over all ranks; a planning hint.
         expert_map: Global id to local, -1 if absent; in place of `first_expert`.
-        batch_invariant: A token's bits then do not depend on the rest of its batch. It is slower.
+        batch_invariant: A token's bits then do not depend on the rest of its batch.
         max_sms: Leaves the GPU's other multiprocessors free.
         origin: Set by `load`: which part of which layer these are.
     """
@@ -215,7 +215,7 @@ class Experts:
                 dtype, or BF16 for FP8.
             workspace: At least `workspace_bytes(tokens, top_k)` bytes, of any content.
         """
-        options = Options(x_scale, scale, weight_on, combine, add, live_tokens)
+        options = (x_scale, scale, weight_on, combine, add, live_tokens, None, None)
         return self._run(None, (x, ids, weights), options, out, workspace)
 
     def grouped(
@@ -267,15 +267,22 @@ class Experts:
         self,
         router: Router | None,
         inputs: tuple[torch.Tensor, ...],
-        options: Options,
+        options: Given,
         out: torch.Tensor | None,
         workspace: torch.Tensor | None,
     ) -> torch.Tensor:
         call = "experts" if router is None else "moe"
-        x = arguments.tensor(call, "x", inputs[0])
-        spec = options.spec(call, x)
-        top_k = top_k_of(call, inputs[1]) if router is None else router.top_k
-        result = options.result(call, x, top_k, out)
+        x = inputs[0]
+        spec = usual_spec(options)
+        if spec and type(out) is torch.Tensor and not out.requires_grad:
+            result = out
+        elif spec and out is None and _is_like_its_result(x):
+            result = torch.empty_like(x)
+        else:
+            named = Options(*options)
+            spec = named.spec(call, arguments.tensor(call, "x", x))
+            top_k = top_k_of(call, inputs[1]) if router is None else router.top_k
+            result = named.result(call, x, top_k, out)
         if torch.compiler.is_compiling():
             rule = _ops.NO_ROUTER if router is None else router._packed
             given = (list(inputs), *spec, result, _checked(call, workspace))
@@ -293,7 +300,11 @@ class Experts:
                 increment_version(out)
         if not torch.is_grad_enabled():
             return result
-        return forbid_backward(result, (*inputs, options.add, *self._packed.tensors))
+        return forbid_backward(result, (*inputs, options[4], *self._packed.tensors))
+
+
+def _is_like_its_result(x: object) -> bool:
+    return type(x) is torch.Tensor and x.is_contiguous() and x.dtype != FP8
 
 
 def _checked(call: str, workspace: torch.Tensor | None) -> torch.Tensor | None:
@@ -329,5 +340,5 @@ def moe(
     """
     arguments.instance("moe", "router", router, Router)
     arguments.instance("moe", "experts", experts, Experts)
-    options = Options(x_scale, scale, weight_on, combine, add, live_tokens, ids_out, padding)
+    options = (x_scale, scale, weight_on, combine, add, live_tokens, ids_out, padding)
     return experts._run(router, (x, logits), options, out, workspace)
