@@ -71,6 +71,20 @@ def test_bench_takes_each_precision_that_a_layer_has(octomoe, monkeypatch, devic
     assert "bf16 is left out: " in output.err
 
 
+def test_bench_times_a_whole_block_or_batch_invariance(octomoe, device):
+    def cell_with(option):
+        options = ["--tokens", "1", "--device", device, "--no-peers", "--json", option]
+        return json.loads(octomoe("bench", *SMALL, *options)[1].out)["cells"][0]
+
+    block, alone = cell_with("--block"), cell_with("--invariant")
+    assert block["operations"] == alone["operations"] * 3 / 2  # Two routed experts, and the shared.
+    assert block["ours"]["error"] < 0.01
+    (peer,) = alone["peers"]
+    assert peer["name"] == "octomoe batch_invariant"
+    assert peer["error"] < 0.01
+    assert "--block takes no" in octomoe("bench", *SMALL, "--block", "--routing", "zipf")[0]
+
+
 def test_bench_writes_no_file_unasked(octomoe, tmp_path):
     status, _ = octomoe("bench", *SMALL, "--tokens", "1", "--device", "cpu", "--no-peers")
     assert status == 0

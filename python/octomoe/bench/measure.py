@@ -8,7 +8,7 @@ import torch
 
 import octomoe as om
 from octomoe.bench import data, floor, machine, peers
-from octomoe.bench.peers.contender import Contender, left_out_on_error
+from octomoe.bench.peers.contender import Contender, left_out_on_error, ours
 from octomoe.bench.results import Cell, Timing
 from octomoe.bench.shapes import Shape
 from octomoe.bench.timing import microseconds_per_call
@@ -107,13 +107,6 @@ class LayerBench:
         shape, device = self._shape, self._device
         batches = random_batches(shape, tokens, device, routing)
         checked, expected = self._checked(batches, routing)
-        router = om.Router(shape.top_k)
-
-        def ours(call: int, batch: data.Inputs, from_logits: bool) -> torch.Tensor:
-            layer = self._copies[call % len(self._copies)]
-            if from_logits:
-                return om.moe(batch.x, batch.logits, router, layer)
-            return layer(*batch[:3])
 
         def time(contender: Contender) -> Timing:
             result = contender.run(0, checked, from_logits)
@@ -143,7 +136,7 @@ class LayerBench:
             operations=operations,
             read_us=limits.read_us(sizes),
             arithmetic_us=arithmetic_us,
-            ours=time(Contender(plan.kernel, ours)),
+            ours=time(ours(plan.kernel, self._copies, shape.top_k)),
             peers=list(time_peers()),
             asked_precision=self._copies[0].precision,
         )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import octomoe as om
-from octomoe._nests import map_tensors
+from octomoe._nests import map_tensors, named_tensors
 from octomoe.bench import floor, measure
 from octomoe.bench.results import Cell, Timing
 from octomoe.bench.shapes import GROUP, Shape
@@ -91,7 +91,17 @@ def _weights(experts: om.Experts | None) -> int:
     return (2 if experts.layout == "ungated" else 3) * hidden * intermediate
 
 
-def measure_layer(layer: om.Layer, name: str, tokens: int) -> Cell:
+def _cold_copies(layer: om.Layer, calls: int, all_bytes: int, always_read: int) -> list[om.Layer]:
+    """Every call reads the router and the shared expert, so those need the most copies."""
+    count = min(measure.COPIES - 1, _COLD_BYTES // all_bytes)
+    copies = [layer, *(copy.deepcopy(layer) for _ in range(count))]
+    for index in range(min(calls - len(copies), _COLD_BYTES // always_read)):
+        routed = {id(tensor): tensor for _, tensor in named_tensors(copies[index].experts, "")}
+        copies.append(copy.deepcopy(copies[index], routed))
+    return copies
+
+
+def measure_layer(layer: om.Layer, name: str, tokens: int, limits: floor.Floor) -> Cell:
     """The whole layer on Gaussian tokens, with its router and its shared expert."""
     experts, top_k = layer.experts, layer.router.top_k
     device, hidden = layer.router_weight.device, layer.router_weight.shape[1]
@@ -99,18 +109,16 @@ def measure_layer(layer: om.Layer, name: str, tokens: int) -> Cell:
     kind = (_scales(experts.down), str(experts.down.format), experts.down.bias is not None)
     shape = Shape(name, held, held, top_k, rows, cols, *kind)
     all_bytes = sum(tensor.nbytes for tensor in layer.buffers())
-    copies = [
-        layer,
-        *(copy.deepcopy(layer) for _ in range(min(measure.COPIES - 1, _COLD_BYTES // all_bytes))),
-    ]
     expert_bytes = slices.expert_bytes(experts)
     table = layer.token_experts
     always_read = all_bytes - held * expert_bytes - (0 if table is None else table.nbytes)
     always_used = _weights(layer.shared) + (2 * layer.latent.up.numel() if layer.latent else 0)
 
+    count = measure.calls_per_replay(tokens, device)
+    copies = _cold_copies(layer, count, all_bytes, always_read)
     calls, sizes, operations = [], [], []
     torch.manual_seed(tokens)
-    for call in range(measure.calls_per_replay(tokens, device)):
+    for call in range(count):
         x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device=device)
         input_ids = torch.randint(1 if table is None else len(table), (tokens,), device=device)
         ids, weights = layer.route(x, input_ids)
@@ -122,7 +130,7 @@ def measure_layer(layer: om.Layer, name: str, tokens: int) -> Cell:
     x, ids, weights = (tensor[: measure.CHECKED_TOKENS] for tensor in (x, ids, weights))
     expected = layer._result(x.float(), ids, weights, _reference)
     error = measure.relative_error(calls[-1]()[: measure.CHECKED_TOKENS], expected)
-    plan, limits = experts.explain(tokens, top_k), floor.Floor(device)
+    plan = experts.explain(tokens, top_k)
     return Cell(
         shape=shape,
         tokens=tokens,

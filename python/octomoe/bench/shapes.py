@@ -71,6 +71,8 @@ SHAPES = {
         Shape("qwen3-235b-tp4", 128, 128, 8, 4096, 384),
         Shape("glm4.5-tp4", 160, 160, 8, 5120, 384, "channel"),
         Shape("kimi-k2-tp8", 384, 384, 8, 7168, 256),
+        Shape("qwen3.5-35b", 256, 256, 8, 2048, 512),
+        Shape("glm5-tp8", 256, 256, 8, 6144, 256),
         Shape("llama4-scout-tp2", 16, 16, 1, 5120, 4096, "channel"),
     )
 }

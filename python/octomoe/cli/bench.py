@@ -1,10 +1,12 @@
 """`octomoe bench`: layers against batch sizes, beside the floor and other libraries."""
 
 import dataclasses
+import functools
 import gc
 import importlib.util
 import itertools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from octomoe.bench import data, machine, models, shapes
+from octomoe.bench import blocks, data, machine, models, shapes
 from octomoe.bench.floor import Floor
 from octomoe.bench.measure import LayerBench
 from octomoe.bench.peers import OPTIONAL, installed
@@ -40,6 +42,13 @@ def bench(
     format: options.Format = None,
     routing: options.Routing = "uniform",
     from_logits: Annotated[bool, typer.Option("--from-logits", help="Time the top-k too.")] = False,
+    block: Annotated[
+        bool,
+        typer.Option("--block", help="Time an om.Layer, with its router and a shared expert."),
+    ] = False,
+    invariant: Annotated[
+        bool, typer.Option("--invariant", help="Time batch_invariant too, as a peer.")
+    ] = False,
     peers: Annotated[bool, typer.Option(help="Time PyTorch too.")] = True,
     against: Annotated[
         bool,
@@ -87,7 +96,7 @@ def bench(
         _check_writable("output", output)
     if engine is not None:
         defaults = (device, precision, routing) == ("auto", "auto", "uniform")
-        if layers or plot or from_logits or against or backends or not defaults:
+        if any((layers, plot, from_logits, block, invariant, against, backends, not defaults)):
             raise ValueError(
                 "--engine takes only a model, --layers, --format, --quick, --tokens, --output and "
                 "--json."
@@ -102,14 +111,18 @@ def bench(
         raise ValueError("--quick was given, but only --engine takes it.")
     if backends is not None and not against:
         raise ValueError(f"backends is {backends!r}, but only --against takes it.")
+    if block and (against or invariant or routing != "uniform"):
+        raise ValueError("--block takes no --against, --invariant or --routing.")
     chosen = BACKENDS if backends is None else options.parse_choices("backends", backends, BACKENDS)
     precisions = options.parse_choices("precision", precision, PRECISIONS)
     where = machine.select_device(device)
     if model is not None:
         layers.insert(0, models.shape_of(Files(model), format))
-    layers = layers or [shapes.named(name) for name in shapes.DEFAULT_SHAPES[where.type]]
+    names = blocks.DEFAULT_SHAPES if block else shapes.DEFAULT_SHAPES[where.type]
+    layers = layers or [shapes.named(name) for name in names]
     cases = _cases([options.in_format(layer, format) for layer in layers], precisions, where)
-    sizes = shapes.DEFAULT_TOKENS[where.type] if tokens is None else options.parse_tokens(tokens)
+    usual = blocks.DEFAULT_TOKENS if block else shapes.DEFAULT_TOKENS[where.type]
+    sizes = usual if tokens is None else options.parse_tokens(tokens)
     options.check_routing(routing)
     if plot is not None:
         _check_plot(plot)
@@ -117,7 +130,7 @@ def bench(
     if where.type == "cpu":
         machine.keep_freed_memory()
     versions = _find_peers(where) if against else {}
-    libraries = ["pytorch", *versions] if peers else list(versions)
+    libraries = [*["pytorch"] * peers, *["invariant"] * invariant, *versions]
     results = Results({**machine.describe(where), **versions}, [])
     if where.type == "cuda" and "vllm" in versions:
         typer.echo("Compiling vLLM's kernels", err=True)
@@ -130,19 +143,25 @@ def bench(
         task = progress.add_task("", total=len(cases) * len(sizes))
         for layer, asked in cases:
             progress.update(task, description=f"{layer.name}: making weights", refresh=True)
-            layer_bench = LayerBench(
-                layer, where, precision=asked, against=libraries, backends=chosen
-            )
+            measure: Callable[[int, Floor], Cell]
+            if block:
+                measure = blocks.BlockBench(layer, where, precision=asked).measure
+            else:
+                measure = functools.partial(
+                    LayerBench(
+                        layer, where, precision=asked, against=libraries, backends=chosen
+                    ).measure,
+                    routing=routing,
+                    from_logits=from_logits,
+                )
             for size in sizes:
                 step = f"{layer.name}, {size} tokens"
                 progress.update(task, description=step, refresh=True)
                 if not console.is_terminal:
                     typer.echo(step, err=True)
-                results.cells.append(
-                    layer_bench.measure(size, limits, routing=routing, from_logits=from_logits)
-                )
+                results.cells.append(measure(size, limits))
                 progress.advance(task)
-            del layer_bench
+            del measure
             gc.collect()  # vLLM's layers are in cycles.
 
     if output is not None:

@@ -46,7 +46,8 @@ def _measure_model(
     )
     del original
     steps.start("Checking and timing")
-    return models.measure_layer(layer, f"{models.name_of(files)}, layer {index}", tokens), change
+    name = f"{models.name_of(files)}, layer {index}"
+    return models.measure_layer(layer, name, tokens, Floor(device)), change
 
 
 def run(

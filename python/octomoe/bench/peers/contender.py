@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+import octomoe as om
 from octomoe.bench.data import Inputs
 
 #: From x, ids and weights.
@@ -26,6 +27,16 @@ def left_out_on_error(name: str, where: str) -> Iterator[None]:
         yield
     except Exception as error:
         warnings.warn(f"{name} is left out of {where}: {error!r}", stacklevel=3)
+
+
+def ours(name: str, copies: Sequence[om.Experts], top_k: int) -> Contender:
+    router = om.Router(top_k)
+
+    def run(call: int, batch: Inputs, from_logits: bool) -> torch.Tensor:
+        layer = copies[call % len(copies)]
+        return om.moe(batch.x, batch.logits, router, layer) if from_logits else layer(*batch[:3])
+
+    return Contender(name, run)
 
 
 def _route(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -27,7 +27,7 @@ _MOST_TOKENS = 16384
 _FOLDER = tempfile.TemporaryDirectory()
 
 
-class _NoModel:
+class NoModel:
     """Some back ends look at the model's configuration, and find nothing special in this one."""
 
     dtype = torch.bfloat16
@@ -83,7 +83,7 @@ class Layer:
         config.scheduler_config.max_num_batched_tokens = _MOST_TOKENS
         config.parallel_config.enable_expert_parallel = shape.local_experts < shape.experts
         config.kernel_config.moe_backend = backend
-        object.__setattr__(config, "model_config", _NoModel())
+        object.__setattr__(config, "model_config", NoModel())
         with (
             set_current_vllm_config(config),
             set_default_torch_dtype(torch.bfloat16),
