@@ -1,6 +1,7 @@
 """The quantisation methods that run a vLLM layer on octomoe."""
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any
 
@@ -21,12 +22,13 @@ from octomoe.compat._description import Gating, Stack
 from octomoe.experts import Experts, moe
 from octomoe.integrations._budget import Offload, creating_on_host
 from octomoe.integrations._plugins import Kept
-from octomoe.integrations.vllm import routing, weights
+from octomoe.integrations.vllm import block, routing, weights
 from octomoe.integrations.vllm.kernel import BatchedKernel, TokenKernel
 from octomoe.integrations.vllm.schemes import Scheme
 from octomoe.router import Router
 
 _MX_BLOCK = 32
+_LONG_BATCH = 8192
 
 
 class Method(FusedMoEMethodBase):
@@ -64,6 +66,9 @@ class Method(FusedMoEMethodBase):
             runner._forward_entry = ops.moe_forward_shared if shared else ops.moe_forward
         elif runner.gate is not None and not self._batch_invariant:
             routing.take_small_products(runner.gate)
+            if self.is_monolithic:
+                layer = runner.routed_experts
+                block.take(runner, lambda: (self._routing(layer)[0], self.experts(layer)))
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """What the prepare step does to the tokens. DeepEP sends them as FP8, for FP8 blocks."""
@@ -98,14 +103,18 @@ class Method(FusedMoEMethodBase):
     def _describe(self, layer: Any) -> Experts:
         gate_up, down = weights.matrices(layer, self.scheme)
         table = layer.expert_map
-        return Stack(
+        experts = Stack(
             gate_up,
             down,
             self.gating,
             self.scheme.precision,
             expert_map=None if table is None else table.to(down.data.device),
-            batch_invariant=self._batch_invariant,
         ).experts()
+        if not self._batch_invariant:
+            return experts
+        # One precision must serve every batch, and the long ones have the most to lose.
+        precision = experts.explain(_LONG_BATCH, self.moe.experts_per_token).precision
+        return dataclasses.replace(experts, batch_invariant=True, precision=precision)
 
     def experts(self, layer: Any) -> Any:
         """An Experts, or under a budget a Hybrid."""
@@ -138,17 +147,23 @@ class Method(FusedMoEMethodBase):
             shared_experts_input=shared_experts_input,
         )
 
-    def apply_monolithic(
-        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
-    ) -> Tensor:
-        experts, own, most = self.experts(layer), self._runner.router, self.moe.max_num_tokens
+    def _routing(self, layer: Any) -> tuple[Router, int]:
+        """The rule, and the bytes of workspace that the largest batch needs."""
+        own = self._runner.router
 
         def prepare() -> tuple[Router, int]:
             rule = routing.rule_of(own)
             assert rule is not None
-            return rule.router(), experts.workspace_bytes(most, rule.top_k)
+            most = self.moe.max_num_tokens
+            return rule.router(), self.experts(layer).workspace_bytes(most, rule.top_k)
 
-        router, size = self._fused.get([getattr(own, "e_score_correction_bias", None)], prepare)
+        return self._fused.get([getattr(own, "e_score_correction_bias", None)], prepare)
+
+    def apply_monolithic(
+        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Tensor:
+        experts, most = self.experts(layer), self.moe.max_num_tokens
+        router, size = self._routing(layer)
         workspace = None
         if x.is_cuda and len(x) <= most:  # Always the most, so that the memory profile counts it.
             (workspace,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
