@@ -1,4 +1,4 @@
-"""Rewrites the tables of performance.md and the README from results/: python docs/tables.py
+"""Rewrites the tables of the manual and the README from results/: python docs/tables.py
 
 A table follows a comment that names its kind and its files, such as <!-- times: xeon-*.json -->.
 """
@@ -13,6 +13,12 @@ from typing import Any
 
 DOCS = Path(__file__).resolve().parent
 RESULTS = DOCS / "results"
+PAGES = (
+    DOCS / "performance.md",
+    DOCS / "layer-times.md",
+    DOCS / "hybrid.md",
+    DOCS.parent / "README.md",
+)
 
 Record = dict[str, Any]
 Lines = list[list[str]]
@@ -24,8 +30,12 @@ def time(cell: Record) -> str:
     return f"*{text}*" if cell["precision"] == "a8" else text
 
 
+def peers_ratio(cell: Record) -> float:
+    return float(min(peer["us"] for peer in cell["peers"]) / cell["ours"]["us"])
+
+
 def speed_up(cell: Record) -> str:
-    ratio = min(peer["us"] for peer in cell["peers"]) / cell["ours"]["us"]
+    ratio = peers_ratio(cell)
     return f"**{ratio:.2f}**" if ratio < 1 else f"{ratio:.2f}"
 
 
@@ -98,6 +108,7 @@ def slow_downs(files: list[Record]) -> Lines:
 KINDS: dict[str, Callable[[list[Record]], Lines]] = {
     "times": functools.partial(layers, time),
     "speed-ups": functools.partial(layers, speed_up),
+    "costs": functools.partial(layers, lambda cell: f"{peers_ratio(cell):.2f}"),
     "serving": serving,
     "slow-downs": slow_downs,
     "budget": budget,
@@ -120,5 +131,5 @@ def with_tables(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in (DOCS / "performance.md", DOCS / "hybrid.md", DOCS.parent / "README.md"):
+    for path in PAGES:
         path.write_text(with_tables(path.read_text(encoding="utf-8")), encoding="utf-8")

@@ -143,7 +143,14 @@ def test_no_block_is_overlooked(page):
     assert len(commands) <= sum(not snippet.is_python for snippet in snippets(page))
 
 
-@each_of([ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/hybrid.md"])
+@each_of(
+    [
+        ROOT / "README.md",
+        ROOT / "docs/performance.md",
+        ROOT / "docs/layer-times.md",
+        ROOT / "docs/hybrid.md",
+    ]
+)
 def test_the_tables_are_those_of_the_results_files(page):
     with_tables = runpy.run_path(str(ROOT / "docs/tables.py"))["with_tables"]
     manual = page.read_text()
