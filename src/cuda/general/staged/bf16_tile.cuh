@@ -1,5 +1,5 @@
 // A warp's products with BF16 weights: two sets times half of the tile's rows. With nothing to
-// expand, that square shape is best, since it reads the least shared memory.
+// expand, a square shape reads less shared memory.
 #pragma once
 
 #include "cuda/general/staged/sums.cuh"
