@@ -167,11 +167,15 @@ class Hybrid(Composite):
         with stream.groups(x.device, num_experts=self._total, max_sms=max_sms) as groups:
             if gpu is not None:
                 gpu._run(None, (x, batch.ids, weights), options, sums, workspace)
+            # An engine has counted its workspace, and would not expect a second one.
+            room = 0 if gpu is None or workspace is None else workspace.nbytes
             for group, ids in groups:
+                fits = 0 < group.workspace_bytes(batch.tokens, batch.top_k) <= room
+                inputs, scratch = (x, ids, weights), workspace if fits else None
                 if options.combine:
-                    group._run(None, (x, ids, weights), options._replace(add=sums), sums, None)
+                    group._run(None, inputs, options._replace(add=sums), sums, scratch)
                 else:
-                    sums += group._run(None, (x, ids, weights), options, sums.clone(), None)
+                    sums += group._run(None, inputs, options, sums.clone(), scratch)
         return batch.finish(sums)
 
     def _break_even_rows(self, device: torch.device) -> float:
