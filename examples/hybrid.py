@@ -94,13 +94,14 @@ def in_graphs(layers: list[om.Hybrid], shape: Shape, on_host: int, device: torch
 
 
 def round_trip(shape: Shape, device: torch.device) -> None:
-    """With one tiny host expert, nearly all of a call is the hand-over."""
+    """With nothing on the GPU to hide it, and little or nothing for the host to do."""
     tiny = om.Experts(torch.randn(1, 32, 16), torch.randn(1, 16, 16))
     layer = om.Hybrid(None, tiny, threads=1)
     x, weights = torch.randn(1, 16, device=device), torch.ones(1, shape.top_k, device=device)
-    ids = torch.arange(shape.top_k, device=device)[None]
-    us = replayed_us(lambda _: layer(x, ids, weights))
-    print(f"To a tiny expert on the host and back: {us:.1f}")
+    for name, first in (("no expert", 1), ("a tiny expert", 0)):
+        ids = first + torch.arange(shape.top_k, device=device)[None]
+        us = replayed_us(lambda _, ids=ids: layer(x, ids, weights))
+        print(f"To the host and back, for {name}: {us:.1f}")
 
 
 def prompt(layers: list[om.Hybrid], shape: Shape, tokens: int, device: torch.device) -> None:

@@ -47,15 +47,18 @@ void run_hybrid(const HybridCall& call, const Context& context) {
   const core::Batch batch = checks.with_ids(call.ids, call.weights);
   if (batch.tokens == 0) return;
 
-  // Whatever can be refused comes before the post, which in a graph must have its collect.
   Tensor workspace;
   Tensor sums;
-  if (gpu != nullptr) {
+  const auto allocate = [&] {
+    if (gpu == nullptr) return;
     const std::size_t bytes = gpu->workspace_bytes(batch.tokens, batch.top_k);
     workspace = call.workspace(bytes);
     std::ignore = checks.workspace(workspace, bytes);
     sums = sums_like(call.out, call.gpu_sums);
-  }
+  };
+  // In a graph a post must have its collect, so whatever can be refused comes first. An eager call
+  // posts as soon as it can.
+  if (call.is_captured) allocate();
   const int max_sms = gpu != nullptr ? gpu->layer().max_sms : 0;
   const core::Link& link = link_for(device);
   const auto job =
@@ -65,6 +68,7 @@ void run_hybrid(const HybridCall& call, const Context& context) {
 
   const auto run_gpu = [&] {
     if (gpu == nullptr) return;
+    if (!call.is_captured) allocate();
     const Scratch given = [&](std::size_t /*bytes*/) { return workspace; };
     run(*gpu, call.x, call.ids, call.weights, sums, given, call.options, context);
   };
