@@ -111,6 +111,9 @@ struct Engine {
   /// Fills scratch.sums. `rows` has each input's row, and is not used if inputs.data is in lanes.
   void (*multiply)(const Tile& tile, const Inputs& inputs, const Word* const* rows,
                    Upcoming& upcoming, Scratch& scratch);
+  /// The same for any number of inputs in rows, with bits that do not depend on that number. If it
+  /// is null, a batch-invariant layer has even one input in lanes.
+  decltype(multiply) stream_invariantly = nullptr;
   /// Turns the sums of a tile of gate and up into those columns of `h`.
   void (*activate)(const core::Layer& layer, const Tile& tile, const float* sums,
                    const core::SlotFactors* factors, const Inputs& h);

@@ -70,7 +70,12 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
   int x_words = row_words(layer.hidden(), engine.block_words);
   int h_words = row_words(layer.intermediate(), engine.block_words);
   bool keep_fp32 = batch.x.values.dtype == DType::fp32;
-  int most_in_rows = std::max(engine.most_dotted, most_streamed());
+  bool always_streams = layer.batch_invariant && engine.stream_invariantly != nullptr;
+  decltype(Engine::multiply) multiply =
+      always_streams ? engine.stream_invariantly : engine.multiply;
+  int most_in_rows = always_streams          ? kMaxTileInputs
+                     : layer.batch_invariant ? 0
+                                             : std::max(engine.most_dotted, most_streamed());
 
   // With a8, a unit of gate/up is a block of h, which shares one scale.
   bool a8 = layer.precision == Precision::a8;
@@ -134,7 +139,7 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
 
   [[nodiscard]] Inputs h_of(const Group& group) const {
     return {buffers.h + std::int64_t{group.first_row} * h_words, h_words, group.rows,
-            layer.batch_invariant || group.rows > most_in_rows, keep_fp32};
+            group.rows > most_in_rows, keep_fp32};
   }
 };
 
@@ -200,7 +205,7 @@ class Worker final : Upcoming {
     Word* const alone = group.rows == 1 ? chunk_.x_row(tokens_[0]) : nullptr;
     const Tile weights = chunk_.tile(task_);
     const Inputs x = {alone, chunk_.x_words, h.count, h.in_lanes, h.keep_fp32};
-    engine_.multiply(weights, x, rows, *this, scratch_);
+    chunk_.multiply(weights, x, rows, *this, scratch_);
     engine_.activate(chunk_.layer, weights, scratch_.sums, factors_, h);
     add_finished(group.finished, task_.rows);
   }
@@ -239,7 +244,7 @@ class Worker final : Upcoming {
     }
     await_finished(group.finished, chunk_.layer.intermediate());
     const Tile weights = chunk_.tile(task_);
-    engine_.multiply(weights, h, rows, *this, scratch_);
+    chunk_.multiply(weights, h, rows, *this, scratch_);
     engine_.weigh(weights, scratch_.sums, group.rows, factors_, batch_.combine ? totals : nullptr);
     for (int row = 0; !batch_.combine && row < group.rows; ++row) {
       store(groups_.slot(group, row), scratch_.sums + row * kSumStride, false);

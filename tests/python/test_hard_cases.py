@@ -287,6 +287,22 @@ def test_21_the_same_bits_in_every_batch(backend, format):
         assert torch.equal(alone.run(), whole[part])
 
 
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4", "nvfp4"])
+def test_21_with_16_bit_inputs_and_every_size_of_pass(backend, format):
+    """Both experts get every token. The result is in FP32, where no rounding hides a difference."""
+    case = make_case(backend, tokens=163, experts=2, hidden=384, format=format)
+    case.change_experts(batch_invariant=True, precision="a8" if case.a8 else "auto")
+
+    def run(part):
+        some = Case(case.experts, case.x[part], case.ids[part], case.weights[part])
+        return some.run(out=torch.empty_like(some.x, dtype=torch.float32))
+
+    assert_right(case, case.run())
+    whole = run(slice(None))
+    for count in (1, 2, 3, 4, 5, 21, 160):
+        assert torch.equal(run(slice(-count, None)), whole[-count:])
+
+
 def test_22_a_graph_keeps_its_scratch(cuda):
     """flashinfer#4827, vllm#55336"""
     case, long = (small(Backend(cuda, "auto"), tokens=tokens) for tokens in (1, 4096))

@@ -102,7 +102,11 @@ struct Avx2 {
 
 }  // namespace
 
-const Engine kAvx2 = fp32_engine<Avx2>("cpu_avx2", Avx2::kMostStreamed);
+constinit const Engine kAvx2 = [] {
+  Engine engine = fp32_engine<Avx2>("cpu_avx2", Avx2::kMostStreamed);
+  engine.stream_invariantly = Fp32Math<Avx2>::stream_invariantly;
+  return engine;
+}();
 
 std::uint32_t read_avx2(const std::byte* data, std::size_t bytes) {
   return read_bytes<Avx2>(data, bytes);

@@ -54,6 +54,16 @@ struct Fp32Math {
     }
     Stream<Isa>::multiply(tile, rows, inputs.count, upcoming, scratch.sums);
   }
+
+  /// A stream sums each input by itself, and in the same order in any pass. The integers' second
+  /// terms would need more room for sums than the most inputs leave.
+  static void stream_invariantly(const Tile& tile, const Inputs& inputs, const Word* const* rows,
+                                 Upcoming& upcoming, Scratch& scratch) {
+    if (!inputs.keep_fp32 && NibbleStream<Isa>::serves(tile, {.count = Isa::kStreamInputs})) {
+      return NibbleStream<Isa>::multiply(tile, inputs, rows, upcoming, scratch);
+    }
+    Stream<Isa>::multiply(tile, rows, inputs.count, upcoming, scratch.sums);
+  }
 };
 
 template <class Isa>
