@@ -4,7 +4,7 @@ Experts move within the tensors that the layer already has, and its maps say whe
 captured graphs stay valid, and a state dict or a pickle is right at any time between steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 
@@ -20,7 +20,7 @@ class Follower:
         homes: If the host keeps every expert, the GPU's too: the index there of each global id.
     """
 
-    def __init__(self, layer: Hybrid, homes: Sequence[int] | None = None) -> None:
+    def __init__(self, layer: Hybrid, homes: Mapping[int, int] | None = None) -> None:
         self._homes, self._steps = homes, 0
         self._counts = use.counts_of(layer.cpu_experts)
         self._seen = [] if self._counts is None else self._counts.tolist()

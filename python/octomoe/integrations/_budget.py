@@ -104,7 +104,7 @@ class Offload:
         self._is_split = True
         self.hybrid: Hybrid | None = None
         self._addresses: list[int] = []
-        self._homes: list[int] = []
+        self._homes: dict[int, int] = {}
         self._follower: Follower | None = None
         self._is_stale = False
         _offloads[next(_numbers)] = self
@@ -160,7 +160,7 @@ class Offload:
         table = slices.table_of(rest, total, torch.device("cpu"))
         on_host = dataclasses.replace(whole, first_expert=0, expert_map=table)
         self.hybrid = Hybrid(gpu, on_host, threads=self.threads)
-        self._homes = [homes.get(expert, -1) for expert in range(total)]
+        self._homes = homes
         self._follower, self._is_stale = None, True
 
     def _share(self) -> int:
@@ -177,7 +177,7 @@ class Offload:
         if (gpu := self.hybrid.gpu_experts) is not None:
             slices.wait_for(gpu)
             on_host = places_of(self.hybrid.cpu_experts)
-            resident = [e for e, home in enumerate(self._homes) if home >= 0 and e not in on_host]
+            resident = [expert for expert in self._homes if expert not in on_host]
             slices.write_map(gpu, {expert: slot for slot, expert in enumerate(resident)})
             homes = [self._homes[expert] for expert in resident]
             slices.copy_into(gpu, self.hybrid.cpu_experts, homes, wait=False)

@@ -127,9 +127,12 @@ def _kv_cache_bytes(worker: Any) -> int:
     return int(worker.cache_config.kv_cache_memory_bytes or worker.available_kv_cache_memory_bytes)
 
 
+def moe_layers(model: torch.nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, RoutedExperts)]
+
+
 def kernels(model: torch.nn.Module) -> dict[str, int]:
-    layers = (module for module in model.modules() if isinstance(module, RoutedExperts))
-    return dict(collections.Counter(map(kernel_of, layers)))
+    return dict(collections.Counter(map(kernel_of, moe_layers(model))))
 
 
 def main(folder: str, backend: str, result: str, options: str, *sizes: str) -> None:

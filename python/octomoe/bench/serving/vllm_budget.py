@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 from vllm import SamplingParams
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from octomoe import _native
 from octomoe._files import write_whole
 from octomoe._subset import held_ids
 from octomoe.bench.serving.budget import BUDGET, CPU_OFFLOAD, EXPERT_BYTES
 from octomoe.bench.serving.runs import POLL_S
-from octomoe.bench.serving.vllm import TIMED_STEPS, Engine, RandomLoader, kernels
+from octomoe.bench.serving.vllm import TIMED_STEPS, Engine, RandomLoader, kernels, moe_layers
 from octomoe.hybrid import slices, use
 from octomoe.hybrid.experts import Hybrid
 
@@ -37,18 +36,14 @@ def _rounds(measure: Callable[[], float]) -> float:
     return statistics.median(times)
 
 
-def _layers(model: torch.nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, RoutedExperts)]
-
-
 def _hybrids(model: torch.nn.Module) -> list[Hybrid]:
-    return [layer.quant_method.experts(layer) for layer in _layers(model)]
+    return [layer.quant_method.experts(layer) for layer in moe_layers(model)]
 
 
 def _noting_size(path: Path, gpu_bytes: int) -> type[RandomLoader]:
     class Loader(RandomLoader):
         def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-            offloads = [getattr(layer.quant_method, "offload", None) for layer in _layers(model)]
+            offloads = [getattr(layer.quant_method, "offload", None) for layer in moe_layers(model)]
             if not offloads or not all(offloads):
                 raise ValueError("octomoe has not taken every MoE layer, so no budget can hold.")
             size = sum(offload.stored_bytes() for offload in offloads if offload)

@@ -56,11 +56,12 @@ def new_offload(layer: Any, device: torch.device) -> Offload:
 @contextlib.contextmanager
 def with_threads(offload: Offload | None) -> Iterator[None]:
     """SGLang leaves PyTorch one thread, since it expects the weights to be on the GPU."""
+    if offload is None:
+        yield
+        return
     before = torch.get_num_threads()
+    torch.set_num_threads(offload.threads)
     try:
-        if offload is not None:
-            torch.set_num_threads(offload.threads)
         yield
     finally:
-        if offload is not None:
-            torch.set_num_threads(before)
+        torch.set_num_threads(before)

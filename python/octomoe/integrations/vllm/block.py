@@ -47,12 +47,8 @@ def take(runner: Any, parts: Callable[[], tuple[Router, Experts]]) -> None:
 
 class _Block:
     def __init__(self, runner: Any, mlp: Any, parts: Callable[[], tuple[Router, Experts]]) -> None:
-        self._own, self._gate, self._mlp, self._parts = (
-            runner._forward_impl,
-            runner.gate,
-            mlp,
-            parts,
-        )
+        self._own, self._gate = runner._forward_impl, runner.gate
+        self._mlp, self._parts = mlp, parts
         self._shared: Kept[Experts | None] = Kept()
 
     def __call__(self, x: Tensor, logits: Tensor, shared_x: Tensor, *rest: Any) -> Any:
