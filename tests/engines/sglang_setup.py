@@ -23,7 +23,7 @@ from sglang.srt.runtime_context import SpawnRanks, get_flags, get_parallel, publ
 from sglang.srt.server_args import ServerArgs
 
 import octomoe as om
-from cases import row_errors
+from cases import replayed, row_errors
 from octomoe.integrations.sglang.layer import summary
 from stored import ALL_KINDS, PROJECTIONS, tensors_of
 
@@ -151,12 +151,4 @@ def captured(call):
     """Gives the call's result each time: on a GPU, by replaying one CUDA graph."""
     if DEVICE == "cpu":
         return call
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-
-    def replay():
-        graph.replay()
-        return result.clone()
-
-    return replay
+    return replayed(call)

@@ -217,3 +217,16 @@ def assert_right(case, result=None):
         f"row {errors.argmax()} of {len(errors)}"
     )
     assert overall_error(result, expected) < (0.025 if case.a8 else 0.01)
+
+
+def replayed(call):
+    """A function that replays `call` from one CUDA graph, and gives its result."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    def replay():
+        graph.replay()
+        return result.clone()
+
+    return replay

@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 import torch
 
-from cases import assert_right
+from cases import assert_right, replayed
 from hybrids import RESIDENT, hybrid_of, whole_case
 from octomoe.hybrid import experts as hybrid_module
 from parts import CALLS, call_of, vary
@@ -27,15 +27,7 @@ def captured(device, call):
     """A function that replays `call`, and gives its result."""
     if device == "cpu":
         return mock.patch.object(hybrid_module, "is_capturing", mock.Mock(return_value=True))(call)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-
-    def replay():
-        graph.replay()
-        return result.clone()
-
-    return replay
+    return replayed(call)
 
 
 def change_inputs(case):
