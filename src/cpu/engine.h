@@ -114,7 +114,7 @@ struct Engine {
   /// The same for any number of inputs in rows, with bits that do not depend on that number. If it
   /// is null, a batch-invariant layer has even one input in lanes.
   decltype(multiply) stream_invariantly = nullptr;
-  /// Turns the sums of a tile of gate and up into those columns of `h`.
+  /// Turns the sums of a tile of gate and up into those columns of `h`. It needs no matrix.
   void (*activate)(const core::Layer& layer, const Tile& tile, const float* sums,
                    const core::SlotFactors* factors, const Inputs& h);
   /// Gives the sums of a tile of down their global scale, bias and weights. They are then added to

@@ -13,6 +13,7 @@
 #include "core/arena.h"
 #include "cpu/crew.h"
 #include "cpu/groups.h"
+#include "cpu/interleaved.h"
 #include "cpu/steps.h"
 #include "cpu/tasks.h"
 
@@ -66,6 +67,7 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
   int threads;
   Buffers buffers;
   int live_tokens = batch.live();
+  std::optional<core::Matrix> interleaved = gate_with_up(layer);
   const Groups& groups = sorted_groups();
   int x_words = row_words(layer.hidden(), engine.block_words);
   int h_words = row_words(layer.intermediate(), engine.block_words);
@@ -131,6 +133,7 @@ struct Chunk {  // NOLINT(*.Padding): each counter has a cache line of its own.
   [[nodiscard]] Tile tile(const Task& task) const {
     const int expert = groups[task.group].expert;
     if (task.is_down) return {&layer.down, nullptr, expert, task.first, task.rows};
+    if (interleaved) return {&*interleaved, nullptr, expert, 2 * task.first, 2 * task.rows};
     return {&layer.gate, layer.activation.gated ? &layer.up : nullptr, expert, task.first,
             task.rows};
   }
@@ -206,7 +209,9 @@ class Worker final : Upcoming {
     const Tile weights = chunk_.tile(task_);
     const Inputs x = {alone, chunk_.x_words, h.count, h.in_lanes, h.keep_fp32};
     chunk_.multiply(weights, x, rows, *this, scratch_);
-    engine_.activate(chunk_.layer, weights, scratch_.sums, factors_, h);
+    if (chunk_.interleaved) part_sums(weights, h.count, scratch_.sums);
+    const Tile features = {.expert = group.expert, .first_row = task_.first, .rows = task_.rows};
+    engine_.activate(chunk_.layer, features, scratch_.sums, factors_, h);
     add_finished(group.finished, task_.rows);
   }
 
