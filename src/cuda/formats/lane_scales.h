@@ -8,6 +8,11 @@
 
 namespace octomoe::cuda {
 
+/// Whether each row is whole, aligned words of 16 bytes, which is what a lane loads.
+inline bool has_lane_words(const core::Matrix& matrix) {
+  return matrix.is_aligned(16) && matrix.cols * core::facts_of(matrix.format).bits % 128 == 0;
+}
+
 /// Whether 16 bytes of codes take no more than one word of scales. Ask after with_lane_scales().
 inline bool has_lane_scales(const core::Matrix& matrix) {
   return core::facts_of(matrix.format).block_cols != 16 ||

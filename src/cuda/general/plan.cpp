@@ -18,7 +18,7 @@ const char* matrix_obstacle(const core::Matrix& given, int experts) {
   const core::Matrix matrix = with_lane_scales(given);
   const int bits = core::facts_of(matrix.format).bits;
   if (matrix.format == Format::fp16) return "sm80_mma takes no FP16 weights";
-  if (!matrix.is_aligned(16) || matrix.cols * bits % 128 != 0 || matrix.row_stride_bytes >> 31 != 0)
+  if (!has_lane_words(matrix) || matrix.row_stride_bytes >> 31 != 0)
     return "sm80_mma needs weight rows that are whole, aligned words of 16 bytes";
   if (!has_lane_scales(matrix))
     return "sm80_mma needs rows of NVFP4 scales to be whole, aligned pairs";

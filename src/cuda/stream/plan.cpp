@@ -14,10 +14,9 @@ bool takes_matrix(const core::Matrix& given, int experts) {
   const bool per_lane =
       scales.constant_over_cols(kStepCols / 4) &&
       (scales.is_per_row() || (bits != 4 && scales.constant_over_rows(kSetOutputs)));
-  return bits < 32 && has_lane_scales(matrix) && matrix.is_aligned(16) &&
-         matrix.cols * bits % 128 == 0 && matrix.rows % kSetOutputs == 0 &&
-         matrix.row_stride_bytes >> 31 == 0 && matrix.has_near_scales(experts) &&
-         (per_step || per_lane);
+  return bits < 32 && has_lane_scales(matrix) && has_lane_words(matrix) &&
+         matrix.rows % kSetOutputs == 0 && matrix.row_stride_bytes >> 31 == 0 &&
+         matrix.has_near_scales(experts) && (per_step || per_lane);
 }
 
 /// See ops/dense.cuh.
@@ -25,7 +24,7 @@ bool is_dense(const core::Matrix& given) {
   const core::Matrix matrix = with_lane_scales(given);
   const int bits = core::facts_of(matrix.format).bits;
   return (bits < 16 || matrix.format == Format::bf16) && has_lane_scales(matrix) &&
-         matrix.is_aligned(16) && matrix.cols * bits % 128 == 0 && matrix.zeros.data == nullptr &&
+         has_lane_words(matrix) && matrix.zeros.data == nullptr &&
          matrix.scales.constant_over_cols(bits == 8 ? 64 : 32) &&
          (bits != 4 || matrix.scales.is_per_row());
 }

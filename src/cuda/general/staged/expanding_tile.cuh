@@ -6,6 +6,7 @@
 #include "cuda/general/staged/sums.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/ptxas.cuh"
+#include "cuda/ptx/shared.cuh"
 
 namespace octomoe::cuda::general::staged {
 
@@ -115,22 +116,6 @@ class ExpandingTile : public WarpSums<1, kExpandingTileRows> {
       mma_bf16(sets[0][2 * turn + slice].values[i % 2], weights[i / 4][i % 2],
                inputs[slice][i / 4 * 2], inputs[slice][i / 4 * 2 + 1]);
     }
-  }
-
-  __device__ __forceinline__ static void load_shared(std::uint32_t (&words)[4],
-                                                     std::uint32_t address) {
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
-  }
-
-  __device__ __forceinline__ static void load_shared(std::uint32_t& low, std::uint32_t& high,
-                                                     std::uint32_t address) {
-    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(low), "=r"(high)
-                 : "r"(address)
-                 : "memory");
   }
 
   std::uint32_t weights_;  ///< Where the lane's first word lies in a stage.
