@@ -21,6 +21,7 @@
 
 #include "core/layer.h"
 #include "cuda/ptx/bits.cuh"
+#include "cuda/ptx/ptxas.cuh"
 #include "cuda/rows/octet.cuh"
 
 namespace octomoe::cuda {
@@ -45,6 +46,19 @@ __device__ __forceinline__ std::uint32_t pair_as_coded(const std::uint32_t* pair
   if (!kInterleaves) return pairs[index];
   const int first = index / 4 * 4 + index % 4 / 2;
   return __byte_perm(pairs[first], pairs[first + 2], index % 2 == 0 ? 0x5410 : 0x7632);
+}
+
+inline constexpr std::uint32_t kTopBits = 0x88888888;  ///< Of a word's four-bit codes.
+
+/// The FP8 values of codes 4 * half to 4 * half + 3 of a word, which are negative if their top bit
+/// is set. prmt has room for eight bytes, and gives 0 for the other eight codes if no byte has its
+/// top bit set. So the negative values, whose last bits must be 0, are kept halved.
+__device__ __forceinline__ std::uint32_t look_up_codes(uint2 positive, uint2 halved_negative,
+                                                       std::uint32_t word, int half) {
+  const auto look_up = [&](uint2 table, std::uint32_t codes) {
+    return prmt(table.x, table.y, half == 0 ? codes : high_half_by_dp2a(codes));
+  };
+  return shift_left_by_imad<1>(look_up(halved_negative, word ^ kTopBits)) + look_up(positive, word);
 }
 
 /// core::scale_from_bits without a branch. Bits above the scale's own are ignored.

@@ -135,12 +135,10 @@ struct Codec<core::Int4> {
       return largest_[row] == 0 ? 0 * units_[row] : units_[row];
     }
 
-    /// Columns 4 * half to 4 * half + 3 of a word. prmt has room for eight bytes, and gives 0 for
-    /// the other eight codes if no byte has its top bit set. So -8 to -1, whose last bits are 0,
-    /// are kept halved.
-    __device__ __forceinline__ static std::uint32_t look_up(uint2, std::uint32_t word, int half) {
-      return 2 * prmt(0x65666768, 0x5C606264, word >> 16 * half) +
-             prmt(0x44403800, 0x4E4C4A48, (word ^ 0x88888888U) >> 16 * half);
+    __device__ __forceinline__ static std::uint32_t look_up(int, std::uint32_t, std::uint32_t word,
+                                                            int half) {
+      return look_up_codes({0x44403800, 0x4E4C4A48}, {0x65666768, 0x5C606264}, word ^ kTopBits,
+                           half);
     }
 
    private:

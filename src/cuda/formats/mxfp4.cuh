@@ -4,7 +4,7 @@
 // the scale carries a large power of two, its row's lift: as large as leaves the row's scales
 // finite.
 //
-// For FP8 products the scale goes into a table of the eight magnitudes, which prmt looks up:
+// For FP8 products the scale goes into a table of the values, which prmt looks up:
 //
 //   code   seem
 //   E5M2   seeeeem0    exact for a window of 27 consecutive scales
@@ -100,18 +100,13 @@ struct Codec<core::Mxfp4> {
       return bits;
     }
 
-    /// Scale i is of row i % kRows. Returns whether any is outside its window, and its table right
-    /// only for zeros.
+    /// Whether any is outside its window, where look_up is right only for zeros. Scale i is of row
+    /// i % kRows.
     template <int kCount>
-    __device__ __forceinline__ bool make_tables(const std::uint32_t (&scales)[kCount],
-                                                uint2 (&tables)[kCount]) const {
+    __device__ __forceinline__ bool any_outside(const std::uint32_t (&scales)[kCount]) const {
       unsigned furthest = 0;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const unsigned place = scales[i] - starts_[i % kRows];
-        furthest = max(furthest, place);
-        tables[i] = table(place);
-      }
+      for (int i = 0; i < kCount; ++i) furthest = max(furthest, scales[i] - starts_[i % kRows]);
       return furthest > kLastPlace;
     }
 
@@ -125,13 +120,13 @@ struct Codec<core::Mxfp4> {
       return bits;
     }
 
-    /// Makes the tables for one pass over the blocks whose bits are in `left`, and returns those
-    /// that are left after it. The others' tables are zeros. rescale is as for Scales, and
-    /// `is_first` whether the sums are still zeros. The whole warp calls it.
+    /// Moves the windows for one pass over the blocks whose bits are in `left`, and returns those
+    /// that are left after it. rescale is as for Scales, and `is_first` whether the sums are still
+    /// zeros. The whole warp calls it.
     template <int kCount, class Rescale>
-    __device__ __forceinline__ unsigned make_pass(const std::uint32_t (&scales)[kCount],
-                                                  unsigned left, bool is_first,
-                                                  uint2 (&tables)[kCount], Rescale rescale) {
+    __device__ __forceinline__ unsigned move_windows(const std::uint32_t (&scales)[kCount],
+                                                     unsigned left, bool is_first,
+                                                     Rescale rescale) {
       std::uint32_t wanted[kCount];  // One more than each scale, or 0.
 #pragma unroll
       for (int i = 0; i < kCount; ++i) wanted[i] = (left >> i & 1) != 0 ? scales[i] + 1 : 0;
@@ -154,10 +149,8 @@ struct Codec<core::Mxfp4> {
         highest_ = (highest_ & ~(255U << 8 * row)) | max(highest, start) << 8 * row;
 #pragma unroll
         for (int i = row; i < kCount; i += kRows) {
-          const int place = static_cast<int>(scales[i]) - start;
-          tables[i] = wanted[i] != 0 && place >= 0 ? table(place) : uint2{};
-          if (place >= 0 || static_cast<int>(scales[i]) < max(highest, start) - kMostFall)
-            left &= ~(1U << i);
+          const auto scale = static_cast<int>(scales[i]);
+          if (scale >= start || scale < max(highest, start) - kMostFall) left &= ~(1U << i);
         }
       }
       return left;
@@ -168,20 +161,15 @@ struct Codec<core::Mxfp4> {
       return power_of_two(starts_[row] - 127 + 13);
     }
 
-    /// Columns 4 * half to 4 * half + 3 of a word. The odd columns' signs are its bytes' top bits.
-    __device__ __forceinline__ static std::uint32_t look_up(uint2 table, std::uint32_t word,
-                                                            int half) {
-      const std::uint32_t signs =
-          prmt(shift_left_by_imad<4>(word), word, half == 0 ? 0x5140 : 0x7362);
-      return lop3_select(0x80808080, signs,
-                         prmt(table.x, table.y, (word & 0x77777777) >> 16 * half));
+    __device__ __forceinline__ std::uint32_t look_up(int row, std::uint32_t scale,
+                                                     std::uint32_t word, int half) const {
+      const unsigned place = scale - starts_[row];
+      return look_up_codes({place * 0x04040400 + 0x0A080400, place * 0x04040404 + 0x12100E0C},
+                           {place * 0x02020200 + 0x45444240, place * 0x02020202 + 0x49484746}, word,
+                           half);
     }
 
    private:
-    __device__ __forceinline__ static uint2 table(unsigned place) {
-      return {place * 0x04040400 + 0x0A080400, place * 0x04040404 + 0x12100E0C};
-    }
-
     int starts_[kRows];  ///< The lowest scale of each row's window, as a code.
     unsigned highest_ =
         0;  ///< A byte for each row: at least the highest of its starts before the present one.

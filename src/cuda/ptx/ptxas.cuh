@@ -41,4 +41,9 @@ __device__ __forceinline__ unsigned shift_left_by_imad(unsigned value) {
   return value * (gridDim.y << kBits);
 }
 
+/// value >> 16, for the same reason.
+__device__ __forceinline__ unsigned high_half_by_dp2a(unsigned value) {
+  return __dp2a_lo(value, 0x0100U, 0U);
+}
+
 }  // namespace octomoe::cuda

@@ -15,22 +15,22 @@ Operand make_operand(const core::Matrix& matrix, const MatrixRuns& runs, const R
                      int lead_cols) {
   const bool channel_scales =
       arithmetic.scales_blocks() && has_channel_scales(with_lead(matrix, lead_rows, lead_cols));
-  // Four-bit weights are used too slowly for more than the present line to stay in L2.
   const bool four_bit = arithmetic.four_bit();
-  return {.map = weight_map(matrix, arithmetic.weight_bytes(), experts, stream && !four_bit),
-          .doubled_map = four_bit ? weight_map(matrix, kPanelBytes, experts, false) : CUtensorMap{},
-          .matrix = matrix,
-          .runs = runs,
-          .scale_copies = {plan_copy(runs.scales, ring.single.scales, 1),
-                           plan_copy(runs.scales, ring.doubled.scales, 2)},
-          .zero_copies = {plan_copy(runs.zeros, ring.single.zeros, 1),
-                          plan_copy(runs.zeros, ring.doubled.zeros, 2)},
-          .steps = core::ceil_div(matrix.cols + lead_cols, arithmetic.step_cols()),
-          .lead_rows = lead_rows,
-          .lead_cols = lead_cols,
-          .channel_scales = channel_scales,
-          .output_terms = channel_scales || matrix.bias,
-          .evicts_early = !four_bit || matrix.is_aligned(kPanelBytes)};
+  return {
+      .map = weight_map(matrix, arithmetic.weight_bytes(), experts, stream),
+      .doubled_map = four_bit ? weight_map(matrix, kPanelBytes, experts, stream) : CUtensorMap{},
+      .matrix = matrix,
+      .runs = runs,
+      .scale_copies = {plan_copy(runs.scales, ring.single.scales, 1),
+                       plan_copy(runs.scales, ring.doubled.scales, 2)},
+      .zero_copies = {plan_copy(runs.zeros, ring.single.zeros, 1),
+                      plan_copy(runs.zeros, ring.doubled.zeros, 2)},
+      .steps = core::ceil_div(matrix.cols + lead_cols, arithmetic.step_cols()),
+      .lead_rows = lead_rows,
+      .lead_cols = lead_cols,
+      .channel_scales = channel_scales,
+      .output_terms = channel_scales || matrix.bias,
+      .evicts_early = !four_bit || matrix.is_aligned(kPanelBytes)};
 }
 
 Units make_units(const Schedule& schedule, int terms) {

@@ -79,10 +79,10 @@ bool has_8_bit_products(const core::Layer& given) {
 }
 
 bool a8_is_faster(const core::Layer& given, std::int64_t slots) {
-  // Expanding four-bit weights takes as long either way, and a8 adds two kernels that quantise.
-  // These rows for each expert are where it drew level on an H200.
+  // With four-bit weights, a8 adds a launch of the GEMM and two kernels that quantise. On an H200
+  // it wins from these rows for each expert.
   const int least_rows = core::facts_of(given.down.format).bits != 4 ? 0
-                         : scales_in_table(given.down)               ? 32
+                         : scales_in_table(given.down)               ? 24
                                                                      : 384;
   return slots >= least_rows * given.subset.total && has_8_bit_products(given);
 }

@@ -48,6 +48,13 @@ class RunCopier {
 #pragma unroll
         for (int pass = 0; pass < 4; ++pass, source += stride, target += pass_bytes)
           cp_async_8(target, source);
+      } else if (whole_cols_ != 0 && !plan_.wide) {
+        // The rows' ends, which lie alike in their words.
+        const int left = runs_.row_bytes + start % kRunWordBytes - further;
+        const unsigned bytes = min(max(left, 0), int{kRunWordBytes});
+#pragma unroll
+        for (int pass = 0; pass < 4; ++pass, source += stride, target += pass_bytes)
+          cp_async_8(target, source, bytes);
       } else {
 #pragma unroll 1
         for (unsigned i = 0; i < (plan_.wide ? 8 : 4); ++i) {

@@ -37,11 +37,14 @@ CUtensorMap tensor_map(const std::uint8_t* data, std::array<std::int64_t, 3> siz
 }  // namespace
 
 CUtensorMap weight_map(const core::Matrix& matrix, int box_bytes, int experts, bool stream) {
-  const int row_bytes = matrix.cols * core::facts_of(matrix.format).bits / 8;
-  return tensor_map(
-      matrix.data, {row_bytes, matrix.rows, experts},
-      {matrix.row_stride_bytes, matrix.expert_stride_bytes}, box_bytes, kHalfOutputs,
-      stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  const int bits = core::facts_of(matrix.format).bits;
+  // Four-bit weights are used too slowly for what is fetched ahead to stay in L2.
+  const CUtensorMapL2promotion promotion = bits == 4 ? CU_TENSOR_MAP_L2_PROMOTION_NONE
+                                           : stream  ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  return tensor_map(matrix.data, {matrix.cols * bits / 8, matrix.rows, experts},
+                    {matrix.row_stride_bytes, matrix.expert_stride_bytes}, box_bytes, kHalfOutputs,
+                    promotion);
 }
 
 CUtensorMap row_map(const Activations& rows, int count, int box_rows) {

@@ -2,8 +2,8 @@
 // stay in the tensor cores. A lane looks up the weights for the next products while the last ones
 // run.
 //
-// A Codec's ToFp8 has kE5m2, widen() and rest() as its Scales do, and look_up(table, word, half).
-// With kScaleInTable it makes a table of each scale. Otherwise the sums are kept in units of a
+// A Codec's ToFp8 has kE5m2, widen() and rest() as its Scales do, and look_up(row, scale, word,
+// half). With kScaleInTable that applies the scale. Otherwise the sums are kept in units of a
 // step's scale.
 #pragma once
 
@@ -18,44 +18,45 @@ class FourBitFp8Tile : public FourBitTile<Tiles, kRows> {
   using Base = FourBitTile<Tiles, kRows>;
   using ToFp8 = Codec<typename Tiles::Codes>::template ToFp8<kOwnRows>;
   static constexpr int kSlices = kStepCols / 32;
-  static constexpr int kBatchSlices = kRows <= 48 ? 2 : 1;
+  static constexpr int kBatchSlices = kRows <= 96 ? 2 : 1;
   static constexpr int kBlocks = 2 * kOwnRows;  ///< A lane's in a stage, as [step][row].
   using Scales = std::uint32_t[kBlocks];
   using Codes = Base::Words[kBlocks];
-  using Tables = uint2[kBlocks];
 
  public:
   using Base::Base;
   using Base::kCount, Base::sums;
 
   __device__ __forceinline__ void add(const Step& step) {
-    Scales scales;
-    read_scales(step, scales);
-    Codes codes;
-    read_codes(step.stage, 0, codes);
-    Tables tables = {};
-    if constexpr (ToFp8::kScaleInTable) {
-      const int barrier = 2 + this->warp / 4;
-      unsigned outside = 0;
-      if (to_fp8_.make_tables(scales, tables)) [[unlikely]]
-        outside = to_fp8_.outside(scales) & nonzero_blocks(step.stage);
-      int passes = any_in_warpgroup(barrier, outside != 0);  // That need tables of their own.
-      unsigned left = ~0U;
+    // Each has a bit for each block. Nearly always, one pass takes them all.
+    unsigned left = 0;
+    unsigned taken = ~0U;
 #pragma unroll 1
-      while (true) {
-        if (passes != 0) [[unlikely]] {
-          read_scales(step, scales);
-          left = to_fp8_.make_pass(scales, left & nonzero_blocks(step.stage),
-                                   step.index == 0 && left == ~0U, tables,
-                                   [&](int own, float factor) { this->scale_row(own, factor); });
-          passes = any_in_warpgroup(barrier, left != 0);
+    for (bool is_first = true;; is_first = false) {
+      Scales scales;
+      this->scales_.template read<ToFp8>(step.stage.bytes, step.index, 0, scales);
+      Codes codes;
+      read_codes(step.stage, 0, ~0U, codes);
+      if constexpr (ToFp8::kScaleInTable) {
+        if (__any_sync(kAllLanes, !is_first || to_fp8_.any_outside(scales))) [[unlikely]] {
+          taken = is_first ? nonzero_blocks(step.stage) : left;
+          if (__any_sync(kAllLanes, (taken & to_fp8_.outside(scales)) != 0)) {
+            left = to_fp8_.move_windows(scales, taken, is_first && step.index == 0,
+                                        [&](int own, float by) { this->scale_row(own, by); });
+            taken &= ~to_fp8_.outside(scales);
+          } else {
+            left = 0;
+          }
+#pragma unroll
+          for (int i = 0; i < 4 * kOwnRows; ++i) codes[i / 4][i % 4] *= taken >> i / 4 & 1;
         }
-        multiply(step, scales, codes, tables);
-        if (passes == 0) break;
-        read_codes(step.stage, 0, codes);
       }
-    } else {
-      multiply(step, scales, codes, tables);
+      multiply(step, scales, taken, codes);
+      // All four warps must issue the same products.
+      const bool again = ToFp8::kScaleInTable && any_in_warpgroup(2 + this->warp / 4, left != 0);
+      wgmma_wait();
+      pin(sums[0]), pin(sums[1]);
+      if (!again) break;
     }
     step.slot.release();
   }
@@ -74,14 +75,15 @@ class FourBitFp8Tile : public FourBitTile<Tiles, kRows> {
   }
 
  private:
-  __device__ __forceinline__ void read_scales(const Step& step, Scales& scales) const {
-    this->scales_.template read<ToFp8>(step.stage.bytes, step.index, 0, scales);
-  }
-
-  __device__ __forceinline__ void read_codes(Stage stage, int step, Codes& codes) const {
+  /// Those of blocks that are not `taken` become zeros.
+  __device__ __forceinline__ void read_codes(Stage stage, int step, unsigned taken,
+                                             Codes& codes) const {
 #pragma unroll
-    for (int own = 0; own < kOwnRows; ++own)
-      this->load_words(stage, step, own, codes[step * kOwnRows + own]);
+    for (int i = step * kOwnRows; i < (step + 1) * kOwnRows; ++i) {
+#pragma unroll
+      for (std::uint32_t& word : codes[i]) word = 0;
+      if ((taken >> i & 1) != 0) this->load_words(stage, step, i % kOwnRows, codes[i]);
+    }
   }
 
   /// A bit for each. The others' scales do not matter, and padding has zeros for both.
@@ -96,20 +98,22 @@ class FourBitFp8Tile : public FourBitTile<Tiles, kRows> {
     return blocks;
   }
 
-  __device__ __forceinline__ void multiply(const Step& step, const Scales& scales, Codes& codes,
-                                           const Tables& tables) {
+  /// It does not wait for the last products.
+  __device__ __forceinline__ void multiply(const Step& step, const Scales& scales, unsigned taken,
+                                           Codes& codes) {
     pin(sums[0]), pin(sums[1]);
 #pragma unroll
     for (int first = 0; first < 2 * kSlices; first += kBatchSlices) {
       if (first == kSlices && !step.has_second) break;
-      if (first == kSlices / 2) read_codes(step.stage, 1, codes);
+      if (first == kSlices / 2 / kBatchSlices * kBatchSlices)
+        read_codes(step.stage, 1, taken, codes);
       const int blocks = first / kSlices * kOwnRows;
       std::uint32_t a[kBatchSlices][2][4];
 #pragma unroll
       for (int i = 0; i < 8 * kBatchSlices; ++i) {
         const int block = blocks + i / 4 % 2 * 2 + i % 2;
-        a[i / 8][i / 4 % 2][i % 4] =
-            ToFp8::look_up(tables[block], codes[block][first % kSlices + i / 8], i / 2 % 2);
+        a[i / 8][i / 4 % 2][i % 4] = to_fp8_.look_up(
+            block % kOwnRows, scales[block], codes[block][first % kSlices + i / 8], i / 2 % 2);
       }
 #pragma unroll
       for (auto& slice : a) pin(slice[0]), pin(slice[1]);
@@ -129,8 +133,6 @@ class FourBitFp8Tile : public FourBitTile<Tiles, kRows> {
       }
       wgmma_commit_and_wait<1>();
     }
-    wgmma_wait();
-    pin(sums[0]), pin(sums[1]);
   }
 
   __device__ __forceinline__ void change_units(const std::uint32_t* scales) {
