@@ -16,6 +16,11 @@ struct Gpu {
   int sms;
   int shared_bytes;  ///< The most that one block can have.
   std::int64_t l2_bytes;
+  double bytes_per_s;  ///< Its memory's peak.
+
+  /// Whether a few rows' four-bit weights come faster than they are expanded. They do on an H200,
+  /// and not on an H100.
+  [[nodiscard]] bool outruns_expansion() const { return bytes_per_s > 30e9 * sms; }
 };
 
 }  // namespace octomoe::cuda

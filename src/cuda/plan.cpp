@@ -56,14 +56,15 @@ bool may_decode(const core::Layer& layer, const Workhorse& other) {
 /// start sooner, but every block groups all the slots, and an expert is read again for every eight
 /// rows, which skewed routing makes likely once the mean is over two. With up to 16 tokens that is
 /// at most once more, for a few experts.
-bool decode_is_as_fast(const core::Layer& layer, const Workhorse& other, int tokens, int top_k) {
+bool decode_is_as_fast(const core::Layer& layer, const Gpu& gpu, const Workhorse& other, int tokens,
+                       int top_k) {
   const std::int64_t slots = std::int64_t{tokens} * top_k;
   // They expand four-bit weights more slowly, which outweighs their start from about here.
-  constexpr double kMostFourBitWeights = 3.2e8;
+  const double most_four_bit_weights = gpu.outruns_expansion() ? 3.2e8 : 6.4e8;
   const double used =
       std::min(static_cast<double>(slots) / static_cast<double>(layer.subset.total), 1.0);
   const double weights = 3 * used * layer.experts() * layer.hidden() * layer.intermediate();
-  if (core::facts_of(layer.down.format).bits == 4 && weights > kMostFourBitWeights &&
+  if (core::facts_of(layer.down.format).bits == 4 && weights > most_four_bit_weights &&
       other.obstacle == nullptr) {
     return false;
   }
@@ -101,7 +102,7 @@ const char* wgmma_reason(const core::Layer& layer, Precision precision) {
 core::Choice plan(const core::Layer& layer, const Gpu& gpu, int tokens, int top_k,
                   const Tuning& tuning) {
   const Workhorse other = workhorse(layer, gpu, std::int64_t{tokens} * top_k);
-  if (tuning.decode.value_or(decode_is_as_fast(layer, other, tokens, top_k)) &&
+  if (tuning.decode.value_or(decode_is_as_fast(layer, gpu, other, tokens, top_k)) &&
       may_decode(layer, other)) {
     return {.kernel = "decode_mma",
             .reason =

@@ -36,7 +36,10 @@ Gpu query(Device device) {
   return {.arch = major == 9 ? Arch::sm90 : Arch::sm80,
           .sms = attribute(cudaDevAttrMultiProcessorCount, device.index),
           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index),
-          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device.index)};
+          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device.index),
+          // The clock is in kHz, with two transfers a cycle, and the width in bits.
+          .bytes_per_s = 2e3 * attribute(cudaDevAttrMemoryClockRate, device.index) *
+                         attribute(cudaDevAttrGlobalMemoryBusWidth, device.index) / 8};
 }
 
 struct Contexts {

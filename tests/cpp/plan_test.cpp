@@ -18,9 +18,10 @@
 namespace octomoe::cuda {
 namespace {
 
-constexpr Gpu kH100{Arch::sm90, 132, 227 << 10, 50 << 20};
-constexpr Gpu kA100{Arch::sm80, 108, 163 << 10, 40 << 20};
-constexpr Gpu kRtx4090{Arch::sm80, 128, kSm80SharedBytes, 72 << 20};
+constexpr Gpu kH100{Arch::sm90, 132, 227 << 10, 50 << 20, 3.35e12};
+constexpr Gpu kH200{Arch::sm90, 132, 227 << 10, 50 << 20, 4.8e12};
+constexpr Gpu kA100{Arch::sm80, 108, 163 << 10, 40 << 20, 2e12};
+constexpr Gpu kRtx4090{Arch::sm80, 128, kSm80SharedBytes, 72 << 20, 1e12};
 constexpr int kExperts = 128;
 constexpr int kTopK = 8;
 
@@ -142,6 +143,21 @@ TEST(GpuPlan, FourBitWeightsGet8BitActivationsOnlyWhenAsked) {
     EXPECT_EQ(planned(layer_of(storage, Precision::fast), 256), "sm90_wgmma a16");
     EXPECT_EQ(planned(layer_of(storage, Precision::fast), 1), "decode_mma a16");
   }
+}
+
+TEST(GpuPlan, SlowerMemoryLeavesTimeToExpandFourBitWeights) {
+  const core::Layer layer = layer_of(kInt4, Precision::automatic);
+  EXPECT_EQ(planned(layer, 16, kH100), "decode_mma a16");
+  EXPECT_EQ(planned(layer, 16, kH200), "sm90_wgmma a16");
+
+  core::Layer narrow = layer_of(kInt4, Precision::automatic, 7168, 256);
+  narrow.subset.total = narrow.subset.count = 384;
+  const auto has_bands = [&](const Gpu& gpu, int tokens) {
+    return plan(narrow, gpu, tokens, kTopK, {}).tuning.combine_early;
+  };
+  EXPECT_EQ(has_bands(kH100, 256), true);
+  EXPECT_EQ(has_bands(kH100, 1024), false);
+  EXPECT_EQ(has_bands(kH200, 256), false);
 }
 
 TEST(GpuPlan, FastRoundsNothingWhereTheProductsWouldStillBeBf16) {

@@ -32,6 +32,11 @@ __device__ __forceinline__ void cp_async_16(std::uint32_t target, const void* so
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+/// Through L1, which then has the other half of the sector.
+__device__ __forceinline__ void cp_async_16_cached(std::uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
 /// Without a branch.
 __device__ __forceinline__ void cp_async_16_if(bool wanted, std::uint32_t target,
                                                const void* source) {

@@ -43,7 +43,7 @@ class RunCopier {
       if (whole && plan_.wide) {
 #pragma unroll
         for (int pass = 0; pass < 4; ++pass, source += stride)
-          cp_async_16(target + pass * 8 * 16, source);
+          cp_async_16_cached(target + pass * 8 * 16, source);
       } else if (whole) {
 #pragma unroll
         for (int pass = 0; pass < 4; ++pass, source += stride, target += pass_bytes)

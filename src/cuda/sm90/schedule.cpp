@@ -60,8 +60,9 @@ Choices choose(const core::Layer& layer, Arithmetic arithmetic, const Gpu& gpu, 
   const bool copy_pays = fills_tiles && gate_up_items(layer) >= 8;
   // A combine item spends as long on a skipped slot as on any. With more rows, bands of one tile
   // lose more by parting the blocks that shared weights than they save.
-  // With four-bit weights, the math warps have no time to spare for it.
-  const bool bands_pay = !four_bits && partials_matter(layer, gpu, slots, kMinItemSteps) &&
+  // With four-bit weights, the math warps have time for it only while they wait for memory.
+  const bool has_time = !four_bits || (!gpu.outruns_expansion() && expert_rows <= 8);
+  const bool bands_pay = has_time && partials_matter(layer, gpu, slots, kMinItemSteps) &&
                          tile_bytes(layer, gpu, slots) <= kMaxBandBytes &&
                          layer.experts() == layer.subset.total && expert_rows <= kTileRows * 3 / 2;
   const bool keep_in_l2 = tuning.keep_in_l2.value_or(partial_bytes <= kKeptBytes && !packing_pays);
