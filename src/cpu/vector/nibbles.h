@@ -261,11 +261,34 @@ class NibbleStream {
     }
     const std::ptrdiff_t to_zeros = operands.zeros - operands.scales.values;
 
+    // AVX2 has too few rows in flight to hide a step's latency, so with one input a step's products
+    // are added during the next. The empty statements keep them there, and in registers.
+    constexpr bool kDefers = kLanes == 8 && kInputs == 1;
+    const float* const all_inputs = operands.x;
+    const Word* const all_blocks = operands.blocks;
     Vector totals[kInputs][4] = {};
-    const auto step = [&](std::size_t byte, int bytes) __attribute__((always_inline)) {
-      const Word* blocks = operands.blocks + byte / (kLaneCols / 2);
-      const std::size_t start = blocks[0] >> 16U;
+    Products products[kRows][kInputs];
+    const auto inputs_at = [&](std::size_t byte) __attribute__((always_inline)) {
+      const float* x = all_inputs + 2 * byte * kInputs;
+      if (kLanes == 8) asm volatile("" : "+r"(x));  // Inputs kept for the next row would spill.
+      return x;
+    };
+    const auto add = [&](int r, std::size_t byte, const float* x) __attribute__((always_inline)) {
+      const Word* blocks = all_blocks + byte / (kLaneCols / 2);
+      const float* own = scales[r] + (blocks[0] >> 16U);
       const Words places = F::bits(F::load(blocks));
+      const Vector scale = Isa::permute(F::load(own), places);
+      const Vector zeros = Isa::permute(F::load(own + to_zeros), places);
+#pragma GCC unroll 8
+      for (int i = 0; i < kInputs; ++i) {
+        const Vector sums = sums_of<kKind>(products[r][i], zeros, x + i * kStepCols);
+        totals[i][r] = Isa::multiply_add(sums, scale, totals[i][r]);
+      }
+      if constexpr (kDefers) asm volatile("" : "+x"(totals[0][r]));
+    };
+    const auto step = [&](std::size_t byte, int bytes,
+                          bool adds_last) __attribute__((always_inline)) {
+      ahead.fetch(lead, static_cast<int>(byte));
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
         Words line[kVectors];
@@ -277,27 +300,31 @@ class NibbleStream {
 #pragma GCC unroll 4
         for (int at = 0; at < 2 * kVectors; ++at)
           weights[at] = low_nibbles<kKind>(line[at / 2] >> at % 2 * 4);
-        const Vector scale = Isa::permute(F::load(scales[r] + start), places);
-        const Vector zeros = Isa::permute(F::load(scales[r] + start + to_zeros), places);
-        const float* x = operands.x + 2 * byte * kInputs;
-        if (kLanes == 8) asm volatile("" : "+r"(x));  // Inputs kept for the next row would spill.
+        const float* x = inputs_at(byte);
+        if (adds_last) add(r, byte - kLineBytes, x - kStepCols);
 #pragma GCC unroll 8
-        for (int i = 0; i < kInputs; ++i) {
-          totals[i][r] =
-              Isa::multiply_add(dot<kKind>(weights, zeros, x + i * kStepCols), scale, totals[i][r]);
+        for (int i = 0; i < kInputs; ++i) products[r][i] = products_of(weights, x + i * kStepCols);
+        if constexpr (kDefers) {
+          asm volatile("" : "+x"(products[r][0].high), "+x"(products[r][0].low));
+        } else {
+          add(r, byte, x);
         }
       }
     };
     const std::size_t row_bytes = cols / 2;
     std::size_t byte = 0;
-    for (; byte + kLineBytes <= row_bytes; byte += kLineBytes) {
-      ahead.fetch(lead, static_cast<int>(byte));
-      step(byte, kLineBytes);
+    if (kDefers) {
+      row_bytes >= kLineBytes ? step(0, kLineBytes, false) : step(0, cols / 2, false);
+      byte = kLineBytes;
     }
+    for (; byte + kLineBytes <= row_bytes; byte += kLineBytes) step(byte, kLineBytes, kDefers);
     if (byte < row_bytes) {
-      ahead.fetch(lead, static_cast<int>(byte));
-      step(byte, static_cast<int>(row_bytes - byte));
+      step(byte, static_cast<int>(row_bytes - byte), kDefers);
+      byte += kLineBytes;
     }
+#pragma GCC unroll 4
+    for (int r = 0; kDefers && r < kRows; ++r)
+      add(r, byte - kLineBytes, inputs_at(byte - kLineBytes));
 
 #pragma GCC unroll 8
     for (int i = 0; i < kInputs; ++i) {
@@ -335,19 +362,29 @@ class NibbleStream {
                         codes);
   }
 
-  /// Each lane's sum with one input, before its scale.
-  template <Kind kKind>
-  static OCTOMOE_INLINE Vector dot(const Bytes (&weights)[2 * kVectors], Vector zeros,
-                                   const float* x) {
-    const auto part = [&](int place) { return F::load(x + place * kLanes); };
+  /// A step's weights times each of one input's digits.
+  struct Products {
+    Halves high;
+    Halves low;
+  };
+
+  static OCTOMOE_INLINE Products products_of(const Bytes (&weights)[2 * kVectors], const float* x) {
     const auto with = [&](Input digits) __attribute__((always_inline)) {
       Halves sums = {};  // At most eight products of 24 and 128.
 #pragma GCC unroll 4
       for (int at = 0; at < 2 * kVectors; ++at)
-        sums += Isa::dot_pairs(weights[at], core::bit_cast<Bytes>(part(digits + at)));
+        sums +=
+            Isa::dot_pairs(weights[at], core::bit_cast<Bytes>(F::load(x + (digits + at) * kLanes)));
       return sums;
     };
-    const Words sum = Isa::add_pairs(with(kHigh), 256) + Isa::add_pairs(with(kLow), 1);
+    return {with(kHigh), with(kLow)};
+  }
+
+  /// Each lane's sum with one input, before its scale.
+  template <Kind kKind>
+  static OCTOMOE_INLINE Vector sums_of(Products products, Vector zeros, const float* x) {
+    const auto part = [&](int place) { return F::load(x + place * kLanes); };
+    const Words sum = Isa::add_pairs(products.high, 256) + Isa::add_pairs(products.low, 1);
     const Vector correction = kKind == Kind::with_zeros ? zeros * part(kLessSum)
                               : kKind == Kind::centred  ? part(kLessCentre)
                                                         : part(kLessE2m1);
