@@ -13,12 +13,7 @@ from typing import Any
 
 DOCS = Path(__file__).resolve().parent
 RESULTS = DOCS / "results"
-PAGES = (
-    DOCS / "performance.md",
-    DOCS / "layer-times.md",
-    DOCS / "hybrid.md",
-    DOCS.parent / "README.md",
-)
+PAGES = (*DOCS.glob("*.md"), DOCS.parent / "README.md")
 
 Record = dict[str, Any]
 Lines = list[list[str]]
@@ -37,6 +32,11 @@ def peers_ratio(cell: Record) -> float:
 def speed_up(cell: Record) -> str:
     ratio = peers_ratio(cell)
     return f"**{ratio:.2f}**" if ratio < 1 else f"{ratio:.2f}"
+
+
+def plugins_speed_up(cell: Record) -> str:
+    engine, plugin = cell["peers"]
+    return f"{engine['us'] / plugin['us']:.2f}"
 
 
 def label(cell: Record, machine: Record) -> str:
@@ -108,6 +108,7 @@ def slow_downs(files: list[Record]) -> Lines:
 KINDS: dict[str, Callable[[list[Record]], Lines]] = {
     "times": functools.partial(layers, time),
     "speed-ups": functools.partial(layers, speed_up),
+    "plugin": functools.partial(layers, plugins_speed_up),
     "costs": functools.partial(layers, lambda cell: f"{peers_ratio(cell):.2f}"),
     "serving": serving,
     "slow-downs": slow_downs,

@@ -143,14 +143,7 @@ def test_no_block_is_overlooked(page):
     assert len(commands) <= sum(not snippet.is_python for snippet in snippets(page))
 
 
-@each_of(
-    [
-        ROOT / "README.md",
-        ROOT / "docs/performance.md",
-        ROOT / "docs/layer-times.md",
-        ROOT / "docs/hybrid.md",
-    ]
-)
+@each_of([page for page in PAGES if "-->\n|" in page.read_text()])
 def test_the_tables_are_those_of_the_results_files(page):
     with_tables = runpy.run_path(str(ROOT / "docs/tables.py"))["with_tables"]
     manual = page.read_text()
