@@ -183,29 +183,44 @@ def quantize(
         block = usual_block(format) if block in (_SQUARE, None) else block
         scale_dtype = scale_dtype or FIXED_SCALES[format][1]
 
-    experts, rows, cols = tensor.shape
-    grid = [experts, rows]
     if block is not None:
         block = arguments.extent("quantize", "block", block)
         if min(block) < 1:
             raise ValueError(f"quantize: block is {block}, but each size must be 1 or more.")
+    overall = global_scale_for(tensor) if format == "nvfp4" else None
+    return rounded(tensor, format, block, scale_dtype, zero_points, overall, search=search)
+
+
+def rounded(
+    tensor: torch.Tensor,
+    format: str,
+    block: tuple[int, int] | None,
+    scale_dtype: torch.dtype | None,
+    zero_points: bool,
+    global_scale: torch.Tensor | None,
+    *,
+    search: bool = True,
+) -> Weight:
+    """`quantize` with its options settled, so that a matrix's parts can share a global scale."""
+    experts, rows, cols = tensor.shape
+    grid = [experts, rows]
+    if block is not None:
         grid = [experts, -(-rows // block[0]), -(-cols // block[1])]
+    elements = cols // (2 if format in FOUR_BIT else 1)
     weight = Weight(
-        tensor.new_empty(
-            (experts, rows, cols // packed), dtype=CODE_DTYPES.get(format, torch.uint8)
-        ),
+        tensor.new_empty((experts, rows, elements), dtype=CODE_DTYPES.get(format, torch.uint8)),
         tensor.new_empty(grid, dtype=scale_dtype or torch.float32),
         block=block,
         zero=tensor.new_empty(grid, dtype=torch.uint8) if zero_points else None,
         format=format,
         blocked_whole=block is not None,
-        global_scale=_global_scale(tensor) if format == "nvfp4" else None,
+        global_scale=global_scale,
     )
     _native.quantize(tensor, weight._spec(), search)
     return weight
 
 
-def _global_scale(tensor: torch.Tensor) -> torch.Tensor:
+def global_scale_for(tensor: torch.Tensor) -> torch.Tensor:
     """What maps each expert's largest magnitude to the largest code, 6, and block scale, 448."""
     # A value that is not finite spoils only its own block. One expert at a time is copied.
     finite = (values.nan_to_num(0, 0, 0) for values in tensor.detach())

@@ -138,10 +138,13 @@ def test_compressed_tensors_and_transformers_read_each_format(octomoe, tmp_path,
     original.save_pretrained("in", max_shard_size="200kB")  # Gate and up are in different files.
     status, output = octomoe("quantize", "in", "out", "--format", *options.split())
     assert status == 0
-    down = om.load("out", 1).experts.down
+    loaded, source = om.load("out", 1).experts, original.model.layers[1].mlp.experts
+    down, exact = loaded.down, source.down_proj
     assert down.format == COMPRESSED[options]
-    exact = original.model.layers[1].mlp.experts.down_proj
-    error = (down.dequantize() - exact).norm() / exact.norm()
+    # What a column of down has gained, its row of up has lost.
+    ups = loaded.gate_up[1].dequantize(), source.gate_up_proj.chunk(2, 1)[1]
+    factors = ups[0].norm(dim=2) / ups[1].norm(dim=2)
+    error = (down.dequantize() * factors[:, None] - exact).norm() / exact.norm()
     assert error < (0.12 if down.format.endswith("4") else 0.03)
 
     config = json.loads(Path("out/config.json").read_bytes())["quantization_config"]

@@ -1,5 +1,6 @@
 """A block's routed experts alone, quantised one at a time as they are read."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ import torch
 from octomoe._matrices import matrices_of, with_matrices
 from octomoe._nests import map_tensors
 from octomoe._recipe import Recipe
+from octomoe._rounding import Inputs
+from octomoe.activation import Activation
 from octomoe.checkpoint import cutting
 from octomoe.checkpoint.blocks import Block
 from octomoe.checkpoint.stacks import ExpertsReader
@@ -55,12 +58,23 @@ class Routed:
     def stored(self, expert: int) -> Experts:
         return self._reader.read([expert], _ON_HOST)
 
-    def expert(self, expert: int, device: torch.device) -> tuple[Weight, ...]:
-        """Its matrices on the device, each as a stack of one."""
-        weights = map_tensors(matrices_of(self.stored(expert)), lambda tensor: tensor.to(device))
+    @functools.cached_property
+    def _inputs(self) -> Inputs | None:
+        experts = map(self.stored, range(self.count))
+        return None if self.recipe is None else self.recipe.inputs_of(experts)
+
+    def expert(
+        self, expert: int, device: torch.device, activation: Activation | None = None
+    ) -> tuple[Weight, ...]:
+        """Its matrices on the device, each as a stack of one.
+
+        `activation` is what they will be run with, if that may not be the checkpoint's.
+        """
+        stored = map_tensors(self.stored(expert), lambda tensor: tensor.to(device))
         if self.recipe is None:
-            return weights
-        weights = self.recipe.apply_to_experts(weights)
+            return matrices_of(stored)
+        stored = dataclasses.replace(stored, activation=activation or stored.activation)
+        weights = self.recipe.apply_to_experts(stored, self._inputs)
         for place, weight in enumerate(weights):
             if not _is_finite(weight):
                 *first, down = self.block.routed()
@@ -71,15 +85,21 @@ class Routed:
         return weights
 
     def read(
-        self, device: torch.device, ids: Sequence[int], allocate: slices.Allocate, **options: Any
+        self,
+        device: torch.device,
+        activation: Activation,
+        ids: Sequence[int],
+        allocate: slices.Allocate,
+        **options: Any,
     ) -> Experts:
         """`device` does the quantising, and `options` are those of `Experts`."""
         if self.recipe is None:
-            return self._reader.read(ids, allocate, **options)
+            experts = self._reader.read(ids, allocate, **options)
+            return dataclasses.replace(experts, activation=activation)
         like = self.stored(ids[0])
         names = [f"{self._storage.files.name}, {self.block.name}"] * len(matrices_of(like))
-        stacks = cutting.stack(lambda id: self.expert(id, device), ids, allocate, names)
-        return with_matrices(like, stacks, **options)
+        stacks = cutting.stack(lambda id: self.expert(id, device, activation), ids, allocate, names)
+        return with_matrices(like, stacks, activation=activation, **options)
 
 
 def _is_finite(weight: Weight) -> bool:

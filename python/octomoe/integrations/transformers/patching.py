@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from octomoe import _arguments as arguments
-from octomoe._matrices import matrices_of, with_matrices
+from octomoe._matrices import with_matrices
 from octomoe._nests import map_tensors
 from octomoe._recipe import Recipe, check_format
 from octomoe.checkpoint.loading import load
@@ -192,7 +192,7 @@ def _experts_of(model: Any, name: str, module: Any) -> Experts:
 def _quantized(experts: Experts, recipe: Recipe | None) -> Experts:
     if recipe is None:
         return experts
-    return with_matrices(experts, recipe.apply_to_experts(matrices_of(experts)))
+    return with_matrices(experts, recipe.apply_to_experts(experts, recipe.inputs_of([experts])))
 
 
 def _place(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -121,19 +122,14 @@ class _Plan:
         if routed.recipe is None and is_wider:
             narrow = next(name for name, own in FLOAT_DTYPES.items() if own == dtype)
             routed.recipe = Recipe(narrow, None)
-        weights = matrices_of(like)
-        stored = {str(weight.format) for weight in weights}
+        stored = {str(weight.format) for weight in matrices_of(like)}
         if routed.recipe is not None:
-            like = with_matrices(like, routed.recipe.apply_to_experts(weights))
+            like = with_matrices(like, routed.recipe.apply_to_experts(like, None))
         return cls(routed, stored, slices.expert_bytes(like), list(range(routed.count)))
 
     def read(self, device: torch.device) -> Experts | Hybrid:
         count, activation = self.routed.count, self.vacancies[0].activation
-
-        def gather(ids: Any, allocate: slices.Allocate, **options: Any) -> Experts:
-            experts = self.routed.read(device, ids, allocate, **options)
-            return dataclasses.replace(experts, activation=activation)
-
+        gather = functools.partial(self.routed.read, device, activation)
         experts = (
             gather(range(count), slices.allocating_on(device))
             if len(self.resident) == count
