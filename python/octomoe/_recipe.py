@@ -87,7 +87,9 @@ class Recipe:
     def apply_to_experts(self, experts: Experts, inputs: Inputs | None) -> tuple[Weight, ...]:
         """To those of their matrices that are not quantised yet, of which down is the last."""
         weights = matrices_of(experts)
-        if self.format not in FOUR_BIT or any(weight.scale is not None for weight in weights):
+        # An odd number of columns is left for `quantize` to refuse.
+        is_usual = all(weight.scale is None and weight.shape[2] % 2 == 0 for weight in weights)
+        if self.format not in FOUR_BIT or not is_usual:
             return tuple(w if w.scale is not None else self.apply(w) for w in weights)
 
         def one(id: int) -> tuple[Weight, ...]:

@@ -140,6 +140,12 @@ def test_down_keeps_its_columns_unless_the_result_is_linear_in_up(change):
         assert torch.equal(new.gate_up.bias, change["bias"])
 
 
+def test_an_odd_size_is_refused_by_its_own_shape():
+    experts = om.Experts(torch.randn(1, 62, 64), torch.randn(1, 64, 31))
+    with pytest.raises(ValueError, match=r"\[1, 64, 31\], but must .* an even cols"):
+        together(RECIPES[0], experts)
+
+
 def test_expanded_mxfp4_comes_back_exactly():
     gate, up, down = (
         om.quantize(own, "mxfp4").dequantize().bfloat16() for own in random_matrices(usual_input())
