@@ -38,6 +38,7 @@ class Recipe:
     format: str
     block: tuple[int, int] | None  #: None is a scale for each row.
     zero_points: bool = False
+    rescales: bool = True  #: Whether four-bit up and down may trade factors.
 
     @classmethod
     def of(
@@ -105,7 +106,7 @@ class Recipe:
         """One expert. Gate and up share a global scale, as engines assume."""
         *first, down = weights
         gate_up, last = torch.cat([weight.data for weight in first], 1).float(), down.data
-        if _is_linear_in_up(of) and not is_on_grid(last, self._four_bits):
+        if self.rescales and _is_linear_in_up(of) and not is_on_grid(last, self._four_bits):
             gate, up = (_half(gate_up, of, which)[0] for which in (0, 1))
             factors = balance(gate, up, last[0])
             up /= factors[:, None]

@@ -226,3 +226,17 @@ def test_the_three_ways_agree(family, sizes, recipe, device, tmp_path):
     assert len(expected) == 2 * len(model.model.layers)
     for own in (patched, from_pretrained(tmp_path / "made")):
         assert all(map(torch.equal, stacks_of(own), expected))
+
+
+@pytest.mark.parametrize("adapter", [None, "adapter_config.json", "lora/adapter_model.bin"])
+def test_an_adapter_in_the_folder_still_fits_each_matrix(adapter, tmp_path):
+    model = make_model("qwen3_moe", num_experts=4, num_hidden_layers=1)
+    down = model.model.layers[0].mlp.experts.down_proj.data
+    down[:, :, ::4] /= 4
+    model.save_pretrained(source := tmp_path / "source")
+    if adapter:
+        (source / adapter).parent.mkdir(exist_ok=True)
+        (source / adapter).write_text("{}")
+    quantize_checkpoint(Files(source), tmp_path / "made", torch.device("cpu"), recipe=RECIPES[0])
+    made = om.load(tmp_path / "made", 0).experts.down.dequantize()
+    assert ((made - down).norm() < 0.12 * down.norm()) == bool(adapter)

@@ -1,5 +1,6 @@
 """Copying a checkpoint with its routed experts quantised."""
 
+import dataclasses
 import itertools
 import json
 import warnings
@@ -65,12 +66,14 @@ def quantize_checkpoint(
             f"{description.where}quant_method is {description.values.get('quant_method')!r}, but "
             "the model must not be quantised yet."
         )
+    copied, left_out = copying.other_files(files, {CONFIG, files.entry, *files.shard_names})
+    if recipe and any(Path(name).name.startswith("adapter") for name in copied):
+        recipe = dataclasses.replace(recipe, rescales=False)  # It adds to each matrix as it was.
     writer: Writer = Compressing(files, device, recipe) if recipe else BlockFp8(files, device)
     for shard in files.shard_names:
         files.shard(shard)
     if not (experts := writer.plan()):
         raise ValueError(f"{files.name} has no experts' weights.")
-    copied, left_out = copying.other_files(files, {CONFIG, files.entry, *files.shard_names})
 
     shards: dict[str, str] = {}
     before = after = 0
