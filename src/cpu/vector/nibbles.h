@@ -291,15 +291,8 @@ class NibbleStream {
       ahead.fetch(lead, static_cast<int>(byte));
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
-        Words line[kVectors];
-#pragma GCC unroll 2
-        for (int v = 0; v < kVectors; ++v)
-          line[v] = load_codes(codes[r] + byte, v * kLanes * 4, bytes);
-        regroup(line);
         Bytes weights[2 * kVectors];
-#pragma GCC unroll 4
-        for (int at = 0; at < 2 * kVectors; ++at)
-          weights[at] = low_nibbles<kKind>(line[at / 2] >> at % 2 * 4);
+        decode<kKind>(codes[r] + byte, bytes, weights);
         const float* x = inputs_at(byte);
         if (adds_last) add(r, byte - kLineBytes, x - kStepCols);
 #pragma GCC unroll 8
@@ -332,6 +325,19 @@ class NibbleStream {
                           (kKind == Kind::e2m1 ? 0.5F : 1);
       std::memcpy(operands.sums + i * kSumStride + first, &four, kRows * sizeof(float));
     }
+  }
+
+  /// A line of codes, of which only `bytes` exist.
+  template <Kind kKind>
+  static OCTOMOE_INLINE void decode(const std::uint8_t* codes, int bytes,
+                                    Bytes (&weights)[2 * kVectors]) {
+    Words line[kVectors];
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; ++v) line[v] = load_codes(codes, v * kLanes * 4, bytes);
+    regroup(line);
+#pragma GCC unroll 4
+    for (int at = 0; at < 2 * kVectors; ++at)
+      weights[at] = low_nibbles<kKind>(line[at / 2] >> at % 2 * 4);
   }
 
   /// A vector from `first`, with zeros from `end` on.
