@@ -105,8 +105,7 @@ class FourBitFp8Tile : public FourBitTile<Tiles, kRows> {
 #pragma unroll
     for (int first = 0; first < 2 * kSlices; first += kBatchSlices) {
       if (first == kSlices && !step.has_second) break;
-      if (first == kSlices / 2 / kBatchSlices * kBatchSlices)
-        read_codes(step.stage, 1, taken, codes);
+      if (first == kSlices / 2) read_codes(step.stage, 1, taken, codes);
       const int blocks = first / kSlices * kOwnRows;
       std::uint32_t a[kBatchSlices][2][4];
 #pragma unroll
