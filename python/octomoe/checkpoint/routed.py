@@ -74,7 +74,9 @@ class Routed:
         if self.recipe is None:
             return matrices_of(stored)
         stored = dataclasses.replace(stored, activation=activation or stored.activation)
-        weights = self.recipe.apply_to_experts(stored, self._inputs)
+        # Looking for inputs among quantised experts would read them all, and find none.
+        inputs = self._inputs if matrices_of(stored)[0].scale is None else None
+        weights = self.recipe.apply_to_experts(stored, inputs)
         for place, weight in enumerate(weights):
             if not _is_finite(weight):
                 *first, down = self.block.routed()
