@@ -8,11 +8,16 @@ cd "$(dirname "$0")/.."
 python -c 'import torch; assert torch.cuda.get_device_capability()[0] == 9' 2>/dev/null ||
   { echo "error: PyTorch finds no Hopper GPU, so nothing would be tested" >&2; exit 1; }
 
-# Few processes, since each takes over 10 GB of the GPU's memory under memcheck.
+batches=$(mktemp -d)
+trap 'rm -r "$batches"' EXIT
+
+# Under a sanitizer a process takes 100 MB more of the GPU's memory with each case, so it gets few.
 sanitize() {
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --kernel-name kns=octomoe \
-    --error-exitcode 1 python -m pytest --quiet --numprocesses 3 -k "cuda and ($2)" \
-    tests/python/test_{cuda,exact,grouped,hard_cases,layer,nvfp4,promises,router,weight}.py
+  python -m pytest --quiet --collect-only -k "cuda and ($2)" \
+    tests/python/test_{cuda,exact,grouped,hard_cases,layer,nvfp4,promises,router,weight}.py |
+    grep :: | split --lines 120 - "$batches/$1."
+  printf '@%s\n' "$batches/$1".* | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs --max-args 1 --max-procs 4 \
+    compute-sanitizer --tool "$1" --kernel-name kns=octomoe --error-exitcode 1 python -m pytest --quiet
 }
 
 for step in ${*:-cpp python fuzz memcheck racecheck}; do

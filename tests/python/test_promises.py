@@ -1,6 +1,7 @@
 """Accuracy, range, repeatability and isolation, on every back end."""
 
 import dataclasses
+import gc
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
@@ -227,6 +228,18 @@ def test_running_out_of_memory_spoils_nothing(device):
         case.experts(*(tensor.expand(2**31 - 1, -1) for tensor in inputs))
     assert torch.equal(case.x, before)
     assert torch.equal(case.experts(*inputs), expected)
+
+
+@pytest.mark.parametrize("tokens", [3, 290])
+def test_a_layer_and_its_calls_leave_no_memory_behind(cuda, tokens):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    case = make_case(Backend(cuda, "auto"), tokens=tokens)
+    case.experts(case.x, case.ids, case.weights)
+    om.moe(case.x, torch.randn(tokens, 4, device=cuda), om.Router(2), case.experts)
+    assert torch.cuda.memory_allocated() > before
+    del case
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_a_batch_past_the_limit_is_refused_before_its_result_is_made():
