@@ -20,6 +20,7 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.sampling_params import RequestOutputKind
 
 from octomoe.bench.serving.comparison import PREFILL, Figures, kernel_of
 from octomoe.bench.serving.weights import randomise
@@ -83,7 +84,12 @@ class Engine:
     def submit(self, count: int, prompt_tokens: int, new_tokens: int) -> None:
         engine = self.llm.llm_engine
         sampling = SamplingParams(
-            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
+            temperature=0,
+            max_tokens=new_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            # A server builds each step's outputs in another process, where they delay no step.
+            output_kind=RequestOutputKind.FINAL_ONLY,
         )
         size, words = (count, prompt_tokens), engine.model_config.get_vocab_size()
         for prompt in torch.randint(words, size, generator=self._generator).tolist():
